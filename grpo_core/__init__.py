@@ -1,0 +1,1 @@
+"""The GRPO trainer, as a library that knows neither Prefect nor MLflow."""

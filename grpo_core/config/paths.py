@@ -1,0 +1,52 @@
+"""Making a config's paths absolute, and telling them from hub ids."""
+
+import glob
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from grpo_core.config.settings import Config
+from grpo_core.errors import InputError
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet|gz|txt|xlsx?|py)", re.IGNORECASE)
+
+
+def is_local(name: str) -> bool:
+    """Whether a model or source of a loaded config is a path. Otherwise it is a hub id."""
+    return Path(name).is_absolute()
+
+
+def with_absolute_paths(config: Config, file: Path, overridden: Sequence[str]) -> Config:
+    """Paths are relative to the config file. One typed as an override may also be relative to the working folder."""
+
+    def locate(name: str, key: str, *, may_be_hub_id: bool = False) -> str:
+        if "://" in name:
+            raise InputError(f"{file}: {key} is a URL. Download it, or give a hub id.")
+        typed = any(key == other or key.startswith(f"{other}.") for other in overridden)
+        for folder in [file.parent, Path.cwd()] if typed else [file.parent]:
+            path = Path(name).expanduser()
+            if (folder / path).exists():
+                return str((folder / path).resolve())
+            pattern = str(Path(glob.escape(str(folder.resolve()))) / path)
+            if key.startswith("data.") and next(glob.iglob(pattern, recursive=True), None):  # noqa: PTH207
+                return pattern
+        if may_be_hub_id and _HUB_ID.fullmatch(name) and not _FILE_NAME.fullmatch(name):
+            return name
+        raise InputError(f"{file}: {key} names {file.parent / name}, which does not exist. Correct the path.")
+
+    tree = config.model_dump()
+    try:
+        tree["model"] = locate(config.model, "model", may_be_hub_id=True)
+        for split in ("train", "eval"):
+            for source in tree["data"][split]:
+                source["path"] = locate(source["path"], f"data.{split}", may_be_hub_id=True)
+        for reward in tree["rewards"]:
+            code, colon, function = reward["use"].rpartition(":")
+            if colon:
+                reward["use"] = f"{locate(code, 'rewards')}:{function}"
+        if config.parallel.deepspeed:
+            tree["parallel"]["deepspeed"] = locate(config.parallel.deepspeed, "parallel.deepspeed")
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"{file}: a path in it cannot be looked up ({error}). Correct the path.") from None
+    return Config.model_validate(tree)

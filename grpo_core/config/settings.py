@@ -1,0 +1,246 @@
+"""Every config key, with its type, default and meaning. docs/config.md is generated from this file."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+Sharding = Literal["none", "zero1", "zero2", "zero3"]
+AttentionName = Literal["flash", "varlen", "sdpa"]
+DtypeName = Literal["float32", "bfloat16"]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+
+def _list_of(short_key: str) -> BeforeValidator:
+    """Accept one item for a list of one, and a string for `{short_key: string}`."""
+
+    def expand(value: Any) -> Any:
+        items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return [{short_key: item} if isinstance(item, str) else item for item in items]
+
+    return BeforeValidator(expand)
+
+
+class Source(Settings):
+    path: str = Field(min_length=1)
+    """A file, folder, glob or hub id."""
+    subset: str | None = None
+    """The hub data set's configuration."""
+    split: str | None = None
+    """The split of a hub data set or saved `datasets` folder. Unset: `train`, or `test` under `data.eval`."""
+    revision: str | None = None
+    """The hub data set's branch, tag or commit."""
+
+
+class DataSettings(Settings):
+    train: Annotated[list[Source], _list_of("path")] = Field(min_length=1)
+    """One source or a list. A source is a path, or a mapping of the keys below."""
+    eval: Annotated[list[Source], _list_of("path")] = []
+    """Evaluation rows, given like `data.train`. When set, nothing is held out of the training rows."""
+    holdout: float = Field(0.1, ge=0, lt=1)
+    """The share of prompts held out for the gate. With 0 and no `data.eval`, a model is never promoted."""
+    system: str | None = None
+    """The system message, for rows that have none."""
+    chat_template: bool = True
+    """Whether prompts go through the model's chat template. A model without one always gets plain text."""
+    max_prompt_tokens: int = Field(512, ge=1)
+    """The longest prompt, counted after templating."""
+    overlong: Literal["drop", "error"] = "drop"
+    """Whether a longer prompt is dropped and counted, or refused by its line."""
+    shuffle: bool = True
+    """Whether each epoch has an order of its own, drawn from the seed."""
+
+
+class RewardSettings(Settings):
+    use: str = Field(min_length=1)
+    """A built-in's name, or `FILE.py:NAME`."""
+    weight: float = 1.0
+    """Its weight in the sum."""
+    format: Literal["text", "messages"] = "text"
+    """Whether `prompts` and `completions` arrive as strings or as TRL's lists of messages."""
+
+
+class RolloutSettings(Settings):
+    engine: Literal["auto", "local", "vllm_colocate", "vllm_server"] = "auto"
+    """What samples. `auto` is `local`; the vLLM engines are not built yet."""
+    group_size: int = Field(8, ge=2, le=65_536)
+    """Completions for each prompt."""
+    max_new_tokens: int = Field(256, ge=1)
+    """The longest completion."""
+    temperature: float = Field(1.0, gt=0)
+    """Divides the logits, in sampling and in training alike."""
+    top_k: int = Field(0, ge=0)
+    """Sample only from this many likeliest tokens; 0 is off."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample only from the likeliest tokens that make up this probability."""
+    max_batch: int = Field(128, ge=1)
+    """The most samples that one process decodes at once. It changes memory and speed only."""
+
+
+class LoraSettings(Settings):
+    rank: int = Field(16, ge=1)
+    """The rank of each adapter."""
+    alpha: float = Field(32, gt=0)
+    """Adapters are scaled by `alpha / rank`."""
+    targets: list[str] | None = Field(None, min_length=1)
+    """Names of linear layers, such as `[q_proj, v_proj]`. Unset: all but the output head."""
+
+
+class TrainSettings(Settings):
+    steps: int | None = Field(None, ge=1)
+    """The length of the run. It wins over `epochs`."""
+    epochs: float = Field(1, gt=0)
+    """Passes over the training rows, rounded up to a whole step."""
+    prompts_per_step: int = Field(4, ge=1, le=1_048_576)
+    """Prompts in a step, over all processes together."""
+    learning_rate: float = Field(1e-6, ge=0)
+    """AdamW's peak rate."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after the warm-up."""
+    warmup_steps: int = Field(0, ge=0)
+    """Steps over which the rate rises to its peak."""
+    warmup_ratio: float = Field(0, ge=0, le=1)
+    """The same as a share of the run. The longer of the two applies."""
+    weight_decay: float = Field(0, ge=0)
+    """AdamW's decay, on matrices only."""
+    adam_betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    """AdamW's two decay rates."""
+    max_grad_norm: float = Field(1.0, ge=0)
+    """The gradient is clipped to this norm; 0 is off."""
+    loss: Literal["grpo", "bnpo", "dr_grpo", "dapo"] = "dapo"
+    """How tokens are weighted; see [the objective](objective.md)."""
+    bnpo_block: int | None = Field(None, ge=1)
+    """How many consecutive completions `bnpo` normalises together. Unset: one group."""
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    """Whose standard deviation divides the advantages."""
+    mask_truncated: bool = False
+    """Whether completions cut off at `max_new_tokens` are left out of the loss."""
+    updates_per_batch: int = Field(1, ge=1)
+    """Optimizer updates on each step's samples. Clipping acts from the second on."""
+    epsilon: float = Field(0.2, gt=0)
+    """The probability ratio is clipped to `1 - epsilon` and `1 + epsilon`."""
+    epsilon_high: float | None = Field(None, gt=0)
+    """A separate upper bound, `1 + epsilon_high`."""
+    beta: float = Field(0.0, ge=0)
+    """The weight of the KL penalty against the starting model."""
+    kl_bias_correction: bool = True
+    """Whether the KL term is multiplied by the probability ratio, as in TRL 1.20."""
+    dtype: Literal["auto", DtypeName] = "auto"
+    """Compute precision; trained weights stay float32. `auto` is bfloat16 on GPUs that have it."""
+    attention: Literal["auto", AttentionName] = "auto"
+    """The attention back end. `auto` takes the first of these that passes its start-up check."""
+    micro_batch_tokens: int = Field(4096, ge=1)
+    """Tokens in one pass on one device. It changes memory and speed, not the update."""
+    gradient_checkpointing: bool | None = None
+    """Whether layers are computed again in the backward pass to save memory. Unset: on GPUs only."""
+    lora: LoraSettings | None = None
+    """Train adapters instead of all weights. `true` takes the defaults."""
+    save_every: int = Field(50, ge=1)
+    """Steps between checkpoints. The last step is always saved."""
+    keep_checkpoints: int = Field(5, ge=1)
+    """How many of the newest checkpoints stay."""
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _switch(cls, value: Any) -> Any:
+        return {} if value is True else None if value is False else value
+
+
+class ParallelSettings(Settings):
+    nodes: int = Field(1, ge=1)
+    """Machines. Only 1 is built so far."""
+    processes: int = Field(1, ge=1, le=1024)
+    """Processes on each machine, one for each GPU."""
+    sequence: int = Field(1, ge=1)
+    """Processes that share each packed sequence. It must divide `processes`."""
+    sharding: Sharding = "none"
+    """The DeepSpeed ZeRO stage."""
+    offload: bool = False
+    """Keep optimizer state, and under `zero3` the weights, in host memory."""
+    deepspeed: str | None = None
+    """Your own DeepSpeed JSON file. It decides `sharding` and `offload`."""
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.world_size % self.sequence:
+            sizes = ", ".join(str(size) for size in range(1, self.world_size + 1) if self.world_size % size == 0)
+            raise ValueError(
+                f"sequence ({self.sequence}) must divide processes ({self.world_size}). "
+                f"Set parallel.processes={self.sequence}, or parallel.sequence to one of {sizes}"
+            )
+        if self.offload and self.sharding == "none" and self.deepspeed is None:
+            raise ValueError("offload needs DeepSpeed. Set parallel.sharding to zero1, zero2 or zero3")
+        return self
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.processes
+
+
+class EvaluationSettings(Settings):
+    max_rows: int | None = Field(None, ge=1)
+    """Score at most this many held-out rows, chosen by their hash. Unset: all."""
+
+
+class GateSettings(Settings):
+    min_rows: int = Field(30, ge=2)
+    """The fewest scored prompts on which a model can be promoted."""
+    confidence: float = Field(0.99, ge=0.5, lt=1)
+    """The one-sided confidence of the lower bound on the gain."""
+    margin: float = Field(0.0, ge=0)
+    """The lower bound must be above this."""
+
+
+class GuardSettings(Settings):
+    stall_seconds: float = Field(600, gt=0)
+    """The longest time without progress, which also bounds one call of a reward."""
+    retries: int = Field(1, ge=0)
+    """How often a stage is tried again after a crash, a stall or running out of memory."""
+    max_hours: float | None = Field(None, gt=0)
+    """Training stops, saved, when the run is this old; the flow goes on to evaluate."""
+    grace_seconds: float = Field(25, ge=0)
+    """How long a stopping run may take to finish its step and save."""
+    device_wait_seconds: float = Field(3600, ge=0)
+    """How long to wait for GPUs that another run holds."""
+    allow_reward_edits: bool = False
+    """Whether a run may resume after a reward's file has changed."""
+
+
+class Config(Settings):
+    name: str = Field(pattern=r"^\w[\w.\- ]{0,127}$")
+    """The MLflow experiment and registered model: letters, digits, spaces and `_.-`. Unset: the file's name."""
+    model: str = Field(min_length=1)
+    """A hub id or a folder."""
+    seed: int = Field(42, ge=0, lt=2**63)
+    """Decides the order of the rows, every sample and the adapters' start."""
+    data: DataSettings
+    rewards: Annotated[list[RewardSettings], _list_of("use")] = Field(min_length=1)
+    """One reward or a list. A reward is a name, or a mapping of the keys below."""
+    rollout: RolloutSettings = RolloutSettings()
+    train: TrainSettings = TrainSettings()
+    parallel: ParallelSettings = ParallelSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+    gate: GateSettings = GateSettings()
+    guard: GuardSettings = GuardSettings()
+
+    def flat(self) -> dict[str, Any]:
+        """Return the settings under their dotted keys."""
+        return _flatten(self.model_dump(mode="json"))
+
+
+def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def section_type(annotation: Any) -> type[Settings] | None:
+    """Return the settings class inside an annotation such as `list[Source]` or `LoraSettings | None`."""
+    if isinstance(annotation, type) and issubclass(annotation, Settings):
+        return annotation
+    return next(filter(None, map(section_type, getattr(annotation, "__args__", ()))), None)

@@ -1,0 +1,79 @@
+"""Prepared rows, and the order in which training takes them."""
+
+import json
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from grpo_core import progress
+from grpo_core.seeds import derive_seed
+
+Message = dict[str, Any]
+Split = Literal["train", "eval"]
+
+
+@dataclass(frozen=True)
+class Row:
+    prompt_id: str
+    origin: str
+    prompt: list[Message] | str  # A string is plain text, which met no chat template.
+    token_ids: list[int]
+    columns: dict[str, Any]
+
+    @property
+    def messages(self) -> list[Message]:
+        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+
+    @property
+    def text(self) -> str:
+        """The last turn: what the model is asked."""
+        return self.messages[-1]["content"] if self.messages else ""
+
+
+class RowFile:
+    """The rows of one split, read from the disk when they are needed."""
+
+    def __init__(self, folder: Path, split: Split) -> None:
+        self._path = folder / f"{split}.jsonl"
+        self._offsets = array("q", [0])
+        with self._path.open("rb") as file:
+            for line in file:
+                progress.tick()
+                self._offsets.append(self._offsets[-1] + len(line))
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> Row:
+        with self._path.open("rb") as file:
+            file.seek(self._offsets[index])
+            return Row(**json.loads(file.readline()))
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self[index] for index in range(len(self)))
+
+
+class RowOrder:
+    """Which rows each step takes: a function of the step alone, so there is no loader state to save or get wrong.
+
+    Epochs follow each other without a gap. A step may span two, so no row is dropped and no batch is short.
+    """
+
+    def __init__(self, row_count: int, prompts_per_step: int, seed: int, *, shuffle: bool) -> None:
+        self._row_count, self._prompts_per_step, self._seed, self._shuffle = row_count, prompts_per_step, seed, shuffle
+        self._epoch, self._order = -1, np.arange(row_count)
+
+    def of_step(self, step: int) -> list[int]:
+        positions = range((step - 1) * self._prompts_per_step, step * self._prompts_per_step)
+        return [self._row_at(position) for position in positions]
+
+    def _row_at(self, position: int) -> int:
+        epoch, index = divmod(position, self._row_count)
+        if self._shuffle and epoch != self._epoch:
+            self._epoch = epoch
+            self._order = np.random.default_rng(derive_seed(self._seed, "order", epoch)).permutation(self._row_count)
+        return int(self._order[index])

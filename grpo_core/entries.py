@@ -1,0 +1,41 @@
+"""What each supervised job runs. Arguments and results are JSON, and each job imports only what it needs."""
+
+from pathlib import Path
+from typing import Any
+
+from grpo_core.config import Config
+from grpo_core.jobs import JobFolder
+from grpo_core.planning.plan import ModelSource, Plan
+from grpo_core.run_folder import RunFolder
+
+
+def pin(job: JobFolder, name: str) -> dict[str, Any]:
+    from grpo_core.planning.pinning import pin_model
+
+    return pin_model(name).model_dump()
+
+
+def prepare(job: JobFolder, run: str, config: dict[str, Any], model: dict[str, Any]) -> None:
+    from grpo_core.planning.planner import prepare_run
+
+    prepare_run(RunFolder(Path(run)), Config.model_validate(config), ModelSource.model_validate(model))
+
+
+def train(job: JobFolder, run: str, plan: dict[str, Any]) -> None:
+    from grpo_core.trainer import build_trainer
+    from grpo_core.world import World
+
+    planned = Plan.model_validate(plan)
+    world = World.join(job.store, planned.device, planned.config.parallel.sequence)
+    build_trainer(RunFolder(Path(run)), planned, world).train(job.stop_request.exists)
+
+
+def evaluate(job: JobFolder, run: str, plan: dict[str, Any], checkpoint: str, baseline: dict[str, Any]) -> str:
+    from grpo_core import evaluation
+    from grpo_core.world import World
+
+    folder, planned = RunFolder(Path(run)), Plan.model_validate(plan)
+    world = World.join(job.store, planned.device)
+    candidate = str(evaluation.export(folder, planned, Path(checkpoint), world))
+    evaluation.evaluate(folder, planned, ModelSource.model_validate(baseline), ModelSource(name=candidate), world)
+    return candidate

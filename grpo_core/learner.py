@@ -1,0 +1,127 @@
+"""Turning a step's weighted samples into updates of the policy."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from grpo_core import progress
+from grpo_core.config import TrainSettings
+from grpo_core.errors import GrpoError
+from grpo_core.objective import Sample, gives_gradient, token_losses
+from grpo_core.policy.assembly import Models
+from grpo_core.policy.packing import FILLER, MicroBatch, cut, size_of
+from grpo_core.world import World
+
+MAX_SKIPS_IN_A_ROW = 3
+
+
+@dataclass(frozen=True)
+class Update:
+    """Loss, KL, norm and gap are those of the first update on a batch; the clipped share is that of the last."""
+
+    loss: float = 0.0
+    kl: float = 0.0
+    grad_norm: float | None = 0.0  # None if it was not finite.
+    logprob_gap: float = 0.0
+    clipped_share: float = 0.0
+    trained_tokens: int = 0
+    skipped_updates: int = 0
+
+
+@dataclass
+class _Pass:
+    """One micro-batch, with a value for each of its completion tokens."""
+
+    batch: MicroBatch
+    weight: Tensor
+    advantage: Tensor
+    sampled_logprobs: Tensor
+    reference_logprobs: Tensor | None = None
+    old_logprobs: Tensor | None = None
+    totals: list[Tensor] = field(default_factory=list)  # For each update: loss, KL, clipped tokens, largest gap.
+
+    @classmethod
+    def of(cls, batch: MicroBatch, device: torch.device) -> "_Pass":
+        tokens = [
+            (sample.weight * chosen, sample.advantage, logprob)
+            for sample in batch
+            for chosen, logprob in zip(sample.completion.chosen, sample.completion.logprobs, strict=True)
+        ]
+        weight, advantage, sampled_logprobs = torch.tensor(tokens, dtype=torch.float32, device=device).unbind(1)
+        return cls(batch, weight, advantage, sampled_logprobs)
+
+
+class Learner:
+    def __init__(self, models: Models, train: TrainSettings, world: World) -> None:
+        self.models, self._train, self._world = models, train, world
+        self._packed = models.shards.policy.compute.backend is not None
+        self._skips_in_a_row = 0
+        self.updates = 0  # Adam's own count. A step without signal adds nothing to it.
+
+    def update(self, samples: list[Sample], learning_rate: float) -> Update:
+        train, world = self._train, self._world
+        useful = [sample for sample in samples if gives_gradient(sample, train)]
+        if not useful:
+            return Update()
+        batches = cut(useful, train.micro_batch_tokens * world.sequence_size, world.data_size, packed=self._packed)
+        passes = [_Pass.of(batch, world.device) for batch in batches[world.data_rank :: world.data_size]]
+        norms = []
+        for _ in range(train.updates_per_batch):
+            for one_pass in passes:
+                self._accumulate(one_pass)
+            norms.append(self._apply(learning_rate))
+        return self._report(passes, norms, sum(sample.completion.chosen_count for sample in useful))
+
+    def create_optimizer_state(self, updates: int) -> None:
+        """Optimizers make their state in their first step, so take one that changes nothing, then set its count."""
+        shards = self.models.shards
+        shards.backward(shards.logprobs([FILLER]).sum() * 0)
+        self._apply(learning_rate=0.0)
+        for state in shards.optimizer.state.values():
+            state["step"].fill_(updates)
+        self.updates = updates
+
+    def _accumulate(self, this: _Pass) -> None:
+        progress.phase("update", pass_tokens=size_of(this.batch, packed=self._packed) // self._world.sequence_size)
+        if self.models.reference and this.reference_logprobs is None:
+            this.reference_logprobs = self.models.reference(this.batch)
+        logprobs = self.models.shards.logprobs(this.batch)
+        if this.old_logprobs is None:  # The first update's weights are the ones that sampled: no extra pass needed.
+            this.old_logprobs = logprobs.detach()
+        tokens = token_losses(logprobs, this.old_logprobs, this.reference_logprobs, this.advantage, self._train)
+        loss = (this.weight * tokens.loss).sum()
+        self.models.shards.backward(loss)
+
+        trained = this.weight > 0
+        gap = ((this.old_logprobs - this.sampled_logprobs).abs() * trained).max()
+        this.totals.append(torch.stack([loss.detach(), tokens.kl[trained].sum(), tokens.clipped[trained].sum(), gap]))
+
+    def _apply(self, learning_rate: float) -> float | None:
+        progress.phase("optimize")
+        for group in self.models.shards.optimizer.param_groups:
+            group["lr"] = learning_rate
+        norm = self.models.shards.step()
+        self.updates += norm is not None
+        self._skips_in_a_row = self._skips_in_a_row + 1 if norm is None else 0
+        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise GrpoError(
+                f"The gradient was not finite {MAX_SKIPS_IN_A_ROW} times in a row. None of them reached the weights. "
+                "Check the rewards' scale, or lower train.learning_rate."
+            )
+        return norm
+
+    def _report(self, passes: list[_Pass], norms: list[float | None], tokens: int) -> Update:
+        # The ranks of a sequence group all hold the same totals, so one of them speaks for it.
+        mine = [torch.stack(this.totals).tolist() for this in passes if self._world.sequence_rank == 0]
+        totals = torch.tensor(self._world.gather(mine), dtype=torch.float64)
+        loss, kl, clipped, gap = totals.unbind(-1)  # Each is [pass, update].
+        return Update(
+            loss=loss[:, 0].sum().item(),
+            kl=kl[:, 0].sum().item() / tokens,
+            grad_norm=norms[0],
+            logprob_gap=gap.max().item(),
+            clipped_share=clipped[:, -1].sum().item() / tokens,
+            trained_tokens=tokens,
+            skipped_updates=norms.count(None),
+        )

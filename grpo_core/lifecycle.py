@@ -1,0 +1,92 @@
+"""The life of one supervised process: `python -m grpo_core.lifecycle JOB_FOLDER`.
+
+It imports nothing heavy itself, so that it reports progress, and can be asked for its stacks, from the start.
+"""
+
+import ctypes
+import errno
+import faulthandler
+import os
+import pkgutil
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from grpo_core import progress
+from grpo_core.errors import GrpoError, InputError
+from grpo_core.files import write_json
+from grpo_core.jobs import JobFolder
+
+_PR_SET_PDEATHSIG = 1
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory")
+_DISK_FULL = ("no space left on device", "disk quota exceeded")
+
+
+def main(job: JobFolder) -> None:
+    rank = int(os.environ.get("RANK", "0"))
+    die_with_parent()
+    _send_output_to(job.log(rank))
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1, job.stacks(rank).open("w"))
+    progress.report_to(job.pulse(rank), job.notices)  # Only now, as a rank with a pulse may be sent that signal.
+    try:
+        order = job.read_order()
+        result = pkgutil.resolve_name(order["entry"])(job, **order["arguments"])
+        if rank == 0:
+            write_json(job.result, result)
+        progress.phase("teardown")
+        _destroy_process_groups()
+    except BaseException as error:
+        _exit_at_once(error)
+    progress.phase("exit")
+
+
+def die_with_parent() -> None:
+    """Have Linux kill this process if its parent dies: the last defence, for when the keeper is killed too."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def _send_output_to(log: Path) -> None:
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+
+
+def _destroy_process_groups() -> None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_initialized():
+        with progress.waiting_for_peers():
+            distributed.barrier()
+        distributed.destroy_process_group()  # Given no group, it destroys the subgroups too.
+        print("Process groups destroyed.")
+
+
+def _exit_at_once(error: BaseException) -> NoReturn:
+    """Record the cause and leave. Any teardown here could wait for a peer that is waiting for us, and hide it."""
+    try:
+        progress.fail(*_describe(error))
+        with suppress(OSError):
+            traceback.print_exception(error)
+            sys.stdout.flush()
+            sys.stderr.flush()
+    finally:
+        os._exit(1)
+
+
+def _describe(error: BaseException) -> tuple[progress.FailureKind, str]:
+    if isinstance(error, GrpoError):
+        return "input" if isinstance(error, InputError) else "fatal", str(error)
+    cause = f"{type(error).__name__}: {error}".strip().removesuffix(":")
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(t in cause.lower() for t in _DISK_FULL):
+        return "fatal", f"The disk is full ({cause}). Saved checkpoints are intact: free some space and resume."
+    if isinstance(error, MemoryError) or any(text in cause.lower() for text in _OUT_OF_MEMORY):
+        return "memory", cause
+    return "crash", cause
+
+
+if __name__ == "__main__":
+    main(JobFolder(Path(sys.argv[1])))

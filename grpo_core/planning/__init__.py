@@ -1,0 +1,1 @@
+"""All that is decided, checked and pinned before any weights load."""

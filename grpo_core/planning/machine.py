@@ -1,0 +1,49 @@
+"""What this machine has: GPUs and free disk."""
+
+import os
+import shutil
+
+import torch
+
+from grpo_core.checkpoints import OPTIMIZER_STATES_KEPT, Checkpoints
+from grpo_core.errors import InputError
+from grpo_core.planning.memory import GIB
+from grpo_core.planning.plan import Gpu, Plan
+from grpo_core.run_folder import RunFolder
+
+
+def visible_gpus() -> list[Gpu]:
+    if not torch.cuda.is_available():
+        return []
+    selectors = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
+    return [
+        Gpu(selector=selectors[index] if selectors else str(index), uuid=str(gpu.uuid), memory_bytes=gpu.total_memory)
+        for index, gpu in enumerate(map(torch.cuda.get_device_properties, range(torch.cuda.device_count())))
+    ]
+
+
+def gpus_have_bfloat16() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability(0) >= (8, 0)
+
+
+def disk_needed(plan: Plan, saved_steps: list[int]) -> int:
+    """Return the most that checkpoints will add: a new one is whole before an old one goes."""
+    train, done = plan.config.train, max(saved_steps, default=0)
+    saves = plan.steps // train.save_every - done // train.save_every + bool(plan.steps % train.save_every)
+    if done >= plan.steps:
+        return 0
+
+    def added(kept: int) -> int:
+        return min(saves, kept + 1 - min(len(saved_steps), kept))
+
+    copies = added(train.keep_checkpoints) + 2 * added(min(train.keep_checkpoints, OPTIMIZER_STATES_KEPT))
+    return 4 * (copies * plan.shape.trainable + (plan.shape.parameters if train.lora else 0))
+
+
+def check_disk(run: RunFolder, plan: Plan) -> None:
+    needed, free = disk_needed(plan, Checkpoints(run).steps()), shutil.disk_usage(run.path).free
+    if needed > free:
+        raise InputError(
+            f"Checkpoints will need {needed / GIB:.2f} GiB, and the disk of {run.path} has {free / GIB:.2f} free. "
+            "Free some space, lower train.keep_checkpoints, or give a --run-dir on another disk."
+        )

@@ -1,0 +1,90 @@
+"""The plan: the settings, and everything that was derived from them and pinned. It is stored as `plan.json`."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from grpo_core.config import Config
+from grpo_core.config.settings import DtypeName
+from grpo_core.data.prepare import DataSummary
+from grpo_core.errors import InputError, first_line
+from grpo_core.run_folder import RunFolder
+
+
+class ModelSource(BaseModel):
+    name: str  # A hub id or an absolute path.
+    revision: str | None = None  # The hub's commit.
+    fingerprint: str | None = None  # Of a folder's files.
+
+
+class ModelShape(BaseModel):
+    architecture: str
+    parameters: int
+    trainable: int
+    embedding: int
+    layers: int
+    hidden: int
+    intermediate: int
+    query_heads: int
+    key_heads: int
+    head_width: int
+    vocabulary: int
+
+
+class Gpu(BaseModel):
+    selector: str  # How CUDA_VISIBLE_DEVICES names it.
+    uuid: str
+    memory_bytes: int
+
+
+class MemoryEstimate(BaseModel):
+    """Bytes for one process."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    reference: int
+    activations: int
+    sampling: int
+    offloaded: int
+    peak: int
+
+
+class Plan(BaseModel):
+    config: Config
+    model: ModelSource
+    shape: ModelShape
+    data: DataSummary
+    reward_code: dict[str, str]
+    steps: int
+    completions_per_step: int
+    engine: Literal["local"]
+    device: Literal["cpu", "cuda"]
+    gpus: list[Gpu]
+    dtype: DtypeName
+    packed: bool
+    gradient_checkpointing: bool
+    memory: MemoryEstimate
+    notes: list[str]
+
+    @classmethod
+    def read(cls, run: RunFolder) -> "Plan":
+        try:
+            return cls.model_validate_json(run.plan.read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{run.plan} cannot be read ({first_line(error)}). Restore it, or start a new run."
+            ) from None
+
+    def epochs_after(self, steps: int) -> float:
+        return steps * self.config.train.prompts_per_step / self.data.train_rows
+
+    def with_smaller_passes(self, failed_pass_tokens: int) -> "Plan":
+        """Halve what is computed at once. The update stays the same."""
+        config = self.config
+        tokens = min(config.train.micro_batch_tokens, failed_pass_tokens or config.train.micro_batch_tokens)
+        smaller = {"train": config.train.model_copy(update={"micro_batch_tokens": max(tokens // 2, 1)})}
+        if not failed_pass_tokens:  # It was not a training pass that failed.
+            samples = max(config.rollout.max_batch // 2, 1)
+            smaller |= {"rollout": config.rollout.model_copy(update={"max_batch": samples})}  # type: ignore[dict-item]
+        return self.model_copy(update={"config": config.model_copy(update=smaller)})

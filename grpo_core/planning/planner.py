@@ -1,0 +1,193 @@
+"""Checking all that can be checked without weights, and deriving the plan."""
+
+import importlib.util
+import math
+import shutil
+from fractions import Fraction
+from pathlib import Path
+
+import psutil
+import yaml
+from transformers import PreTrainedConfig
+
+from grpo_core import progress
+from grpo_core.config import Config
+from grpo_core.config.settings import DtypeName
+from grpo_core.config.zero_file import ZeroFile
+from grpo_core.data.prepare import DataSummary, Preparation
+from grpo_core.errors import InputError
+from grpo_core.files import publish, write_json, write_text
+from grpo_core.planning.machine import check_disk, gpus_have_bfloat16, visible_gpus
+from grpo_core.planning.memory import GIB, Workload
+from grpo_core.planning.pinning import check_same_plan, pinned_plan
+from grpo_core.planning.plan import Gpu, MemoryEstimate, ModelShape, ModelSource, Plan
+from grpo_core.policy.lora import add_adapter
+from grpo_core.policy.models import open_config, open_tokenizer, skeleton
+from grpo_core.policy.packable import why_not_packable
+from grpo_core.rewards.loading import check_columns_exist, columns_for_every_row, load_rewards
+from grpo_core.run_folder import RunFolder
+
+_NOMINAL_GPU_BYTES = 80 * 10**9
+
+
+def prepare_run(run: RunFolder, config: Config, model: ModelSource) -> Plan:
+    """Plan, prepare the rows, and store both. If the plan is refused, the run folder stays as it was."""
+    pinned, draft = pinned_plan(run), run.scratch / "rows"
+    plan = make_plan(config, model, draft, pinned_dtype=pinned.dtype if pinned else None)
+    if pinned:
+        check_same_plan(run, pinned, plan)
+    if plan.gpus and len(plan.gpus) < config.parallel.processes:
+        raise InputError(
+            f"parallel.processes is {config.parallel.processes}, and {len(plan.gpus)} GPUs are visible. "
+            "Lower it, or check CUDA_VISIBLE_DEVICES."
+        )
+    if problem := _missing_software(plan):
+        raise InputError(problem)
+    check_disk(run, plan)
+    shutil.rmtree(run.rows, ignore_errors=True)
+    publish(draft, run.rows)
+    write_text(run.config, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True))
+    write_json(run.plan, plan.model_dump(mode="json"))
+    return plan
+
+
+def make_plan(config: Config, model: ModelSource, rows_folder: Path, pinned_dtype: DtypeName | None = None) -> Plan:
+    """What only this machine lacks is a note here, not an error: a plan is often made for another machine."""
+    progress.phase("download", model.name)
+    model_config, tokenizer = open_config(model), open_tokenizer(model)
+    shape, not_packable = _shape(model_config, config), why_not_packable(model_config)
+    _check_sequence_size(config, shape, not_packable)
+    _check_window(config, model_config)
+
+    rewards = load_rewards(config.rewards)
+    data = Preparation(config.data, tokenizer, columns_for_every_row(rewards)).write(rows_folder)
+    check_columns_exist(rewards, data.columns, config.data.train[0].path)
+    if data.largest_token_id >= shape.vocabulary:
+        raise InputError(
+            f"The tokenizer of {model.name} gives the id {data.largest_token_id}, and the model has only "
+            f"{shape.vocabulary}. Save the model with the tokenizer that belongs to it."
+        )
+
+    train, gpus = config.train, visible_gpus()
+    dtype = (
+        train.dtype if train.dtype != "auto" else pinned_dtype or ("bfloat16" if gpus_have_bfloat16() else "float32")
+    )
+    recompute = bool(gpus) if train.gradient_checkpointing is None else train.gradient_checkpointing
+    compute_bytes = 2 if dtype == "bfloat16" else 4
+    workload = Workload(config, shape, data.longest_prompt, compute_bytes, not not_packable, recompute, bool(gpus))
+    memory = workload.estimate()
+    plan = Plan(
+        config=config,
+        model=model,
+        shape=shape,
+        data=data,
+        reward_code={reward.name: reward.code_hash for reward in rewards if reward.code_hash},
+        steps=train.steps or math.ceil(Fraction(str(train.epochs)) * data.train_rows / train.prompts_per_step),
+        completions_per_step=train.prompts_per_step * config.rollout.group_size,
+        engine="local",
+        device="cuda" if gpus else "cpu",
+        gpus=gpus,
+        dtype=dtype,
+        packed=not not_packable,
+        gradient_checkpointing=recompute,
+        memory=memory,
+        notes=_notes(config, data, not_packable) + _memory_notes(workload, memory, gpus),
+    )
+    if problem := _missing_software(plan):
+        plan.notes.append(problem)
+    return plan
+
+
+def _shape(model_config: PreTrainedConfig, config: Config) -> ModelShape:
+    model, text = skeleton(model_config), model_config.get_text_config()
+    vocabulary, width = model.get_input_embeddings().weight.shape
+    if config.train.lora:
+        add_adapter(model, config.train.lora, config.seed)
+
+    def size(name: str, default: int) -> int:
+        value = getattr(text, name, None)
+        return value if isinstance(value, int) and value > 0 else default
+
+    hidden, heads = size("hidden_size", width), size("num_attention_heads", 1)
+    return ModelShape(
+        architecture=model_config.model_type,
+        parameters=sum(weight.numel() for weight in model.parameters()),
+        trainable=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
+        embedding=vocabulary * width,
+        layers=size("num_hidden_layers", 1),
+        hidden=hidden,
+        intermediate=size("intermediate_size", 4 * hidden),
+        query_heads=heads,
+        key_heads=size("num_key_value_heads", heads),
+        head_width=size("head_dim", hidden // heads),
+        vocabulary=vocabulary,
+    )
+
+
+def _check_sequence_size(config: Config, shape: ModelShape, not_packable: str | None) -> None:
+    sequence = config.parallel.sequence
+    if sequence > 1 and not_packable:
+        raise InputError(f"parallel.sequence needs a model that can be packed: {not_packable}. Set it to 1.")
+    if sequence > shape.query_heads:
+        sizes = [size for size in range(1, shape.query_heads + 1) if config.parallel.world_size % size == 0]
+        raise InputError(
+            f"parallel.sequence is {sequence}, and the model has only {shape.query_heads} query heads to share out. "
+            f"With {config.parallel.world_size} processes these sizes fit: {', '.join(map(str, sizes))}."
+        )
+
+
+def _check_window(config: Config, model_config: PreTrainedConfig) -> None:
+    window = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+    prompt, completion = config.data.max_prompt_tokens, config.rollout.max_new_tokens
+    if window and 0 < window < prompt + completion:
+        raise InputError(
+            f"data.max_prompt_tokens ({prompt}) and rollout.max_new_tokens ({completion}) need a window of "
+            f"{prompt + completion} tokens, and the model's is {window}. Lower them to add up to {window} or less."
+        )
+
+
+def _missing_software(plan: Plan) -> str | None:
+    config = plan.config
+    if config.parallel.sharding != "none" and importlib.util.find_spec("deepspeed") is None:
+        return "parallel.sharding needs DeepSpeed. Install the extra: pip install '.[deepspeed]'"
+    if config.train.attention in ("flash", "varlen") and (plan.device, plan.dtype) != ("cuda", "bfloat16"):
+        return f"train.attention {config.train.attention} needs a GPU and bfloat16. Set it to auto."
+    if config.train.attention == "flash" and importlib.util.find_spec("flash_attn") is None:
+        return "train.attention flash needs flash-attn. Install the extra: pip install '.[flash-attn]'"
+    return None
+
+
+def _notes(config: Config, data: DataSummary, not_packable: str | None) -> list[str]:
+    notes = []
+    if not_packable:
+        notes.append(f"This model trains on plain rows, without sharing prompts: {not_packable}.")
+    if config.rollout.top_k or config.rollout.top_p < 1:
+        notes.append(
+            "With rollout.top_k or top_p, samples come from a narrower distribution than the one that is trained, "
+            "and the gradient is not corrected for that."
+        )
+    if data.train_rows < config.train.prompts_per_step:
+        notes.append(f"There are only {data.train_rows} training rows, so each step repeats some.")
+    if (rows := min(data.eval_rows, config.evaluation.max_rows or data.eval_rows)) < config.gate.min_rows:
+        notes.append(f"With {rows} held-out rows, fewer than gate.min_rows, no model can be promoted.")
+    if config.parallel.deepspeed and (ignored := ZeroFile.read(Path(config.parallel.deepspeed)).ignored):
+        notes.append(f"Of {config.parallel.deepspeed} only zero_optimization is used, not: {', '.join(ignored)}.")
+    return notes
+
+
+def _memory_notes(workload: Workload, memory: MemoryEstimate, gpus: list[Gpu]) -> list[str]:
+    if gpus:
+        needed, capacity, where = memory.peak, min(gpu.memory_bytes for gpu in gpus), "each GPU"
+    else:
+        needed, capacity = memory.peak * workload.config.parallel.processes, psutil.virtual_memory().total
+        where = "this machine"
+    if needed <= capacity:
+        return []
+    problem = f"This needs about {needed / GIB:.1f} GiB, and {where} has {capacity / GIB:.1f}, so it will not fit."
+    notes = [f"{problem} {workload.advice(capacity, len(gpus))}"]
+    if not gpus:
+        on_gpus = workload.on_gpus()
+        peak = on_gpus.estimate().peak
+        advice = "" if peak <= _NOMINAL_GPU_BYTES else f" For 80 GB GPUs: {on_gpus.advice(_NOMINAL_GPU_BYTES, 0)}"
+        notes.append(f"On GPUs it would need about {peak / GIB:.1f} GiB each.{advice}")
+    return notes

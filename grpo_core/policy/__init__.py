@@ -1,0 +1,1 @@
+"""The model being trained: packing, attention, token log-probabilities, sharding and LoRA."""

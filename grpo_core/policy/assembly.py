@@ -1,0 +1,99 @@
+"""Putting the policy, its reference and its shards together as the plan says."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from grpo_core.config import Config
+from grpo_core.planning.plan import ModelSource
+from grpo_core.policy.compute import Compute
+from grpo_core.policy.logprobs import Policy
+from grpo_core.policy.lora import add_adapter, load_adapter
+from grpo_core.policy.models import open_model, place, skeleton, use_attention
+from grpo_core.policy.packing import MicroBatch
+from grpo_core.policy.sharding import Replicated, Shards
+from grpo_core.world import World
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+Reference = Callable[[MicroBatch], Tensor]
+
+
+@dataclass(frozen=True)
+class Models:
+    shards: Shards
+    reference: Reference | None
+    adapter: "PeftModel | None"
+
+
+def open_leader_first(source: ModelSource, world: World) -> PreTrainedModel:
+    """One rank downloads. The others are seen to wait for it, not to stall on the cache's lock."""
+    if not world.is_leader:
+        world.barrier()
+    model = open_model(source)
+    if world.is_leader:
+        world.barrier()
+    return model
+
+
+def assemble(
+    config: Config, start: ModelSource, checkpoint: Path | None, compute: Compute, world: World, *, recompute: bool
+) -> Models:
+    """The policy continues from `checkpoint`, if there is one. The reference is always the starting model."""
+    lora = config.train.lora
+    model = open_leader_first(ModelSource(name=str(checkpoint)) if checkpoint and not lora else start, world)
+    adapter = None
+    if lora:
+        adapter = load_adapter(model, checkpoint) if checkpoint else add_adapter(model, lora, config.seed)
+        adapter.peft_config["default"].revision = start.revision
+    policy = Policy(model, config.rollout.temperature, compute, world)
+    if recompute:
+        # The newer kind compares tensors' shapes between its two passes, and ZeRO-3 has emptied the frozen ones.
+        policy.recompute_layers(reentrant=config.parallel.sharding == "zero3")
+    shards = _shard(policy, config, world)
+
+    reference: Reference | None = None
+    if config.train.beta:
+        reference = _with_adapter_off(shards, adapter) if adapter else _frozen_copy(start, config, compute, world)
+    return Models(shards, reference and torch.no_grad()(reference), adapter)
+
+
+def _shard(policy: Policy, config: Config, world: World) -> Shards:
+    if config.parallel.sharding == "none":
+        return Replicated(policy, config.train, world)
+    from grpo_core.policy.zero import Zero
+
+    def make_skeleton() -> PreTrainedModel:
+        model = skeleton(policy.model.config)
+        if config.train.lora:
+            add_adapter(model, config.train.lora, config.seed)
+        return use_attention(model, packed=policy.compute.backend is not None).eval()
+
+    return Zero(policy, config, world, make_skeleton)
+
+
+def _with_adapter_off(shards: Shards, adapter: "PeftModel") -> Reference:
+    def logprobs(batch: MicroBatch) -> Tensor:
+        with adapter.disable_adapter():
+            return shards.logprobs(batch)
+
+    return logprobs
+
+
+def _frozen_copy(start: ModelSource, config: Config, compute: Compute, world: World) -> Reference:
+    reference = Policy(
+        open_leader_first(start, world).requires_grad_(False), config.rollout.temperature, compute, world
+    )
+    if config.parallel.sharding == "zero3":
+        from grpo_core.policy.zero import shard_reference
+
+        engine = shard_reference(reference, config, world)
+        return lambda batch: engine(batch)
+    place(reference, world.device, compute.dtype)
+    return reference.forward

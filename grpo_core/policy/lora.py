@@ -1,0 +1,61 @@
+"""LoRA through PEFT. PEFT edits a model in place, so all other code goes on using the same transformers model."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from grpo_core.config import LoraSettings
+from grpo_core.errors import InputError, suggestion
+from grpo_core.seeds import derive_seed
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+
+def add_adapter(model: PreTrainedModel, settings: LoraSettings, seed: int) -> "PeftModel":
+    from peft import LoraConfig, get_peft_model
+
+    head = model.get_output_embeddings()
+    layers = {n: m for n, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head}
+    for target in settings.targets or ():
+        if not any(f".{name}".endswith(f".{target}") for name in layers):
+            choices = suggestion(target, {name.rpartition(".")[2] for name in layers})
+            raise InputError(f"train.lora.targets: '{target}' is not an inner linear layer of this model. {choices}")
+    config = LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha,
+        target_modules=settings.targets or "all-linear",
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+        task_type="CAUSAL_LM",
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(derive_seed(seed, "adapter"))
+        return get_peft_model(model, config)
+
+
+def load_adapter(model: PreTrainedModel, folder: Path) -> "PeftModel":
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(model, str(folder), is_trainable=True, torch_device="cpu")
+
+
+def save_adapter(adapter: "PeftModel", weights: dict[str, Tensor], folder: Path) -> None:
+    state = {f"base_model.model.{name}": weight for name, weight in weights.items()}
+    adapter.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # A model card with nothing filled in.
+
+
+def merged_weights(model: PreTrainedModel, weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Yield base plus adapter in float32, under the base's names. Merging in place would round the base itself."""
+    for name, weight in weights:
+        if ".lora_" in name:
+            continue
+        if name.endswith(".base_layer.weight"):
+            layer = model.get_submodule(name.removesuffix(".base_layer.weight"))
+            weight = weight.float() + layer.get_delta_weight("default").detach()
+        yield name.replace(".base_layer.", "."), weight.float() if weight.is_floating_point() else weight

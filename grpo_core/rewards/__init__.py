@@ -1,0 +1,1 @@
+"""Built-in rewards, users' reward functions, and scoring with both."""

@@ -1,0 +1,139 @@
+"""Calling the rewards, one group at a time.
+
+A call sees the completions of one prompt. So a fault or a hang has a row to name, and what a reward sees does not
+depend on how many processes share the work. Async calls of all groups run together.
+"""
+
+import asyncio
+import copy
+import inspect
+import math
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from grpo_core import progress
+from grpo_core.data.rows import Row
+from grpo_core.errors import RewardError
+from grpo_core.rewards.loading import Reward
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """The part of transformers' `TrainerState` that rewards read. `global_step` counts finished steps."""
+
+    global_step: int = 0
+    max_steps: int = 0
+    epoch: float = 0.0
+
+
+@dataclass(frozen=True)
+class Answers:
+    """One row's completions, as a reward sees them."""
+
+    row: Row
+    texts: list[str]
+    token_ids: list[list[int]]
+    seed: int = 0  # For Python's and NumPy's global generators, so that a reward that draws from them repeats.
+
+
+@dataclass(frozen=True)
+class Score:
+    total: float | None  # The weighted sum of the rewards that gave a number; None if none did.
+    parts: dict[str, float | None] = field(default_factory=dict)
+
+
+class RewardCrashed(RuntimeError):
+    """A reward raised. It may not next time, as when it calls a service, so the stage is retried."""
+
+
+class Scorer:
+    def __init__(self, rewards: Sequence[Reward], columns: Sequence[str]) -> None:
+        self._rewards, self._columns = rewards, columns
+        self._loop: asyncio.AbstractEventLoop | None = None  # One for the whole run: clients bind to their loop.
+
+    def score(self, groups: Sequence[Answers], state: TrainerState) -> list[list[Score]]:
+        replies = [[self._start(reward, group, state) for reward in self._rewards] for group in groups]
+        return [self._finish(group, group_replies) for group, group_replies in zip(groups, replies, strict=True)]
+
+    def _start(self, reward: Reward, group: Answers, state: TrainerState) -> Any:
+        random.seed(group.seed)
+        np.random.seed(group.seed % 2**32)
+        with _blamed_on(reward, group.row):
+            reply = reward(self._arguments(reward, group, state))
+        if inspect.isawaitable(reply):
+            self._loop = self._loop or asyncio.new_event_loop()
+            return asyncio.ensure_future(reply, loop=self._loop)
+        return reply
+
+    def _finish(self, group: Answers, replies: list[Any]) -> list[Score]:
+        by_reward = []
+        for reward, reply in zip(self._rewards, replies, strict=True):
+            if isinstance(reply, asyncio.Future):
+                with _blamed_on(reward, group.row):
+                    reply = reply.get_loop().run_until_complete(reply)
+            by_reward.append(_as_scores(reply, reward, group))
+        return [self._combine(values, group.row) for values in zip(*by_reward, strict=True)]
+
+    def _combine(self, values: Sequence[float | None], row: Row) -> Score:
+        pairs = list(zip(self._rewards, values, strict=True))
+        terms = [reward.settings.weight * value for reward, value in pairs if value is not None]
+        if not math.isfinite(sum(terms)):
+            raise RewardError(f"The weighted rewards of {row.origin} add up to infinity. Lower their weights.")
+        return Score(sum(terms) if terms else None, {reward.name: value for reward, value in pairs})
+
+    def _arguments(self, reward: Reward, group: Answers, state: TrainerState) -> dict[str, Any]:
+        """Everything is a fresh copy, so that a reward which edits its arguments harms nothing else."""
+        row, as_text = group.row, reward.settings.format == "text"
+
+        def for_each(value: Any) -> list[Any]:
+            return [copy.deepcopy(value) for _ in group.texts]
+
+        replies = [{"role": "assistant", "content": text} for text in group.texts]
+        return {column: for_each(row.columns.get(column)) for column in self._columns} | {
+            "completions": list(group.texts) if as_text else [[dict(reply)] for reply in replies],
+            "prompts": for_each(row.text if as_text else row.messages),
+            "messages": [[*turns, reply] for turns, reply in zip(for_each(row.messages), replies, strict=True)],
+            "completion_ids": [list(ids) for ids in group.token_ids],
+            "trainer_state": state,
+        }
+
+
+@contextmanager
+def _blamed_on(reward: Reward, row: Row) -> Iterator[None]:
+    """Name the reward and the row, both for the supervisor, should the call hang, and in any exception."""
+    progress.phase("score", f"the reward {reward.name} on {row.origin}")
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise RewardCrashed(
+            f"the reward {reward.name} raised {type(error).__name__}: {error} (on {row.origin})"
+        ) from error
+    progress.phase("score")
+
+
+def _as_scores(reply: Any, reward: Reward, group: Answers) -> list[float | None]:
+    def refuse(what: str) -> RewardError:
+        return RewardError(
+            f"The reward {reward.name} returned {what} for {group.row.origin}. "
+            f"It must return a list with one finite number or None for each of the {len(group.texts)} completions."
+        )
+
+    values = reply.tolist() if hasattr(reply, "tolist") else reply
+    if not isinstance(values, list | tuple):
+        raise refuse(repr(values)[:80])
+    if len(values) != len(group.texts):
+        raise refuse(f"{len(values)} values")
+    scores: list[float | None] = []
+    for value in values:
+        if value is not None and not hasattr(value, "__float__"):
+            raise refuse(repr(value)[:80])
+        score = math.nan if value is None else float(value)
+        if math.isinf(score):
+            raise refuse("infinity")
+        scores.append(None if math.isnan(score) else score)
+    return scores

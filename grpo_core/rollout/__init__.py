@@ -1,0 +1,1 @@
+"""Sampling completions: token ids in, token ids and their log-probabilities out."""

@@ -1,0 +1,60 @@
+"""Sampling and scoring the groups of a step: spread over the ranks, each sample once, and known to all afterwards."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from transformers import PreTrainedTokenizerBase
+
+from grpo_core import progress
+from grpo_core.data.rows import Row
+from grpo_core.rewards.scoring import Answers, Score, Scorer, TrainerState
+from grpo_core.rollout.engine import Completion, Engine, Request, Sampling
+from grpo_core.seeds import derive_seed
+from grpo_core.world import World
+
+
+@dataclass(frozen=True)
+class Group:
+    row: Row
+    completions: list[Completion]
+    texts: list[str]  # For rewards and logs only. Training never encodes them again.
+    seed: int
+
+
+class GroupSampler:
+    def __init__(
+        self, engine: Engine, tokenizer: PreTrainedTokenizerBase, sampling: Sampling, group_size: int, world: World
+    ) -> None:
+        self._engine, self._tokenizer, self._sampling = engine, tokenizer, sampling
+        self._group_size, self._world = group_size, world
+        self._known_ids = len(tokenizer)
+
+    def sample(self, rows: Sequence[Row], run_seed: int, step: int) -> list[Group]:
+        progress.phase("sample")
+        size = self._group_size
+        requests = [
+            Request(tuple(row.token_ids), derive_seed(run_seed, "sample", step, slot, sample))
+            for slot, row in enumerate(rows)
+            for sample in range(size)
+        ]
+        completions = self._world.gather(self._engine.generate(self._world.share(requests), self._sampling))
+        groups = []
+        for slot, row in enumerate(rows):
+            members = completions[slot * size : (slot + 1) * size]
+            texts = [self._text(completion) for completion in members]
+            groups.append(Group(row, members, texts, derive_seed(run_seed, "reward", step, slot)))
+        return groups
+
+    def _text(self, completion: Completion) -> str:
+        token_ids = completion.token_ids if completion.truncated else completion.token_ids[:-1]
+        # An output layer is often padded beyond the tokenizer. Such ids are trained on, but spell nothing.
+        return self._tokenizer.decode([i for i in token_ids if i < self._known_ids], skip_special_tokens=True)
+
+
+def score_groups(groups: list[Group], scorer: Scorer, state: TrainerState, world: World) -> list[list[Score]]:
+    progress.phase("score")
+    mine = [
+        Answers(group.row, group.texts, [completion.token_ids for completion in group.completions], group.seed)
+        for group in world.share(groups)
+    ]
+    return world.gather(scorer.score(mine, state))

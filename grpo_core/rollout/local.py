@@ -1,0 +1,89 @@
+"""The local engine: sampling with transformers in the training process itself."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from grpo_core import progress
+from grpo_core.errors import GrpoError
+from grpo_core.policy.compute import Compute
+from grpo_core.rollout.choice import choose_tokens
+from grpo_core.rollout.decoders import Decoder, PlainDecoder, SharedPromptDecoder
+from grpo_core.rollout.engine import Completion, Request, Sampling
+
+
+class LocalEngine:
+    """`whole_model` lends the current weights, unsharded, for the length of one rollout."""
+
+    def __init__(
+        self,
+        whole_model: Callable[[], AbstractContextManager[PreTrainedModel]],
+        compute: Compute,
+        *,
+        max_batch: int,
+        pass_tokens: int,
+    ) -> None:
+        self._whole_model, self._compute = whole_model, compute
+        self._max_batch, self._pass_tokens = max_batch, pass_tokens
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        completions = []
+        with self._whole_model() as model, torch.no_grad(), self._compute.autocast():
+            for batch in self._batches(requests):
+                progress.phase("sample")
+                completions += _decode(self._decoder(model, batch, sampling), batch, sampling)
+        return completions
+
+    def _batches(self, requests: Sequence[Request]) -> list[list[Request]]:
+        """Keep a prompt's samples together where they fit. The plain decoder takes one prompt at a time."""
+        batches: list[list[Request]] = []
+        for _, run in itertools.groupby(requests, key=lambda request: request.prompt_ids):
+            group = list(run)
+            if self._compute.backend and batches and len(batches[-1]) + len(group) <= self._max_batch:
+                batches[-1] += group
+            else:
+                batches += [group[at : at + self._max_batch] for at in range(0, len(group), self._max_batch)]
+        return batches
+
+    def _decoder(self, model: PreTrainedModel, batch: list[Request], sampling: Sampling) -> Decoder:
+        prompts = [request.prompt_ids for request in batch]
+        if self._compute.backend is None:
+            return PlainDecoder(model, prompts[0], len(prompts))
+        return SharedPromptDecoder(model, prompts, sampling.max_new_tokens, self._compute.backend, self._pass_tokens)
+
+
+def _decode(decoder: Decoder, requests: list[Request], sampling: Sampling) -> list[Completion]:
+    streams = [np.random.default_rng(request.seed) for request in requests]
+    token_ids: list[list[int]] = [[] for _ in requests]
+    logprobs: list[list[float]] = [[] for _ in requests]
+    live = list(range(len(requests)))
+    logits = decoder.start()
+    for length in range(1, sampling.max_new_tokens + 1):
+        tokens, token_logprobs = choose_tokens(logits, [streams[sample] for sample in live], sampling)
+        for sample, token, logprob in zip(live, tokens.tolist(), token_logprobs.tolist(), strict=True):
+            if not math.isfinite(logprob):
+                raise GrpoError("The model's logits are not finite. Check its weights, or lower train.learning_rate.")
+            token_ids[sample].append(token)
+            logprobs[sample].append(logprob)
+        progress.tick()
+        rows = _unfinished_rows([token_ids[sample][-1] in sampling.stop_ids for sample in live])
+        if not rows or length == sampling.max_new_tokens:
+            break
+        live = [live[row] for row in rows]
+        logits = decoder.advance(rows, tokens[rows])
+    return [
+        Completion(ids, values, chosen=[True] * len(ids), truncated=ids[-1] not in sampling.stop_ids)
+        for ids, values in zip(token_ids, logprobs, strict=True)
+    ]
+
+
+def _unfinished_rows(finished: list[bool]) -> list[int]:
+    """Fill each gap with a row from the end, so that only those few rows of the cache have to move."""
+    count = finished.count(False)
+    spare = [row for row in range(count, len(finished)) if not finished[row]]
+    return [spare.pop() if finished[row] else row for row in range(count)]

@@ -1,0 +1,117 @@
+"""What a step leaves in `metrics.jsonl` and `completions.jsonl`."""
+
+import math
+import statistics
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from grpo_core import progress
+from grpo_core.files import append_lines
+from grpo_core.learner import Update
+from grpo_core.objective import Sample
+from grpo_core.rewards.scoring import Score
+from grpo_core.rollout.groups import Group
+from grpo_core.run_folder import RunFolder
+
+_QUIET_STEPS_BEFORE_NOTICE = 10
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._last = time.perf_counter()
+
+    def lap(self, name: str) -> None:
+        self.seconds[name], self._last = time.perf_counter() - self._last, time.perf_counter()
+
+
+class StepLog:
+    def __init__(self, run: RunFolder, *, is_leader: bool) -> None:
+        self._run, self._is_leader = run, is_leader
+        self._quiet_steps = 0
+
+    def record(
+        self,
+        step: int,
+        groups: list[Group],
+        scores: list[list[Score]],
+        samples: list[Sample],
+        update: Update,
+        learning_rate: float,
+        watch: Stopwatch,
+    ) -> None:
+        if not self._is_leader:
+            return
+        progress.phase("log")
+        metrics = {
+            "step": step,
+            **step_metrics(groups, scores, samples),
+            **vars(update),
+            "learning_rate": learning_rate,
+        }
+        metrics |= {f"{name}_seconds": seconds for name, seconds in watch.seconds.items()}
+        metrics["step_seconds"] = sum(watch.seconds.values())
+        metrics["tokens_per_second"] = metrics["completion_tokens"] / metrics["step_seconds"]
+        append_lines(self._run.completions, _completion_lines(step, groups, scores, samples))
+        append_lines(self._run.metrics, [{key: _finite_or_none(value) for key, value in metrics.items()}])
+
+        if update.skipped_updates:
+            progress.notice(f"Step {step}: the gradient was not finite, so its update was skipped.")
+        self._quiet_steps = 0 if metrics["groups_with_signal"] else self._quiet_steps + 1
+        if self._quiet_steps == _QUIET_STEPS_BEFORE_NOTICE:
+            progress.notice(
+                f"Step {step}: for {self._quiet_steps} steps every group's completions have scored alike, "
+                "so there is no signal to learn from."
+            )
+
+
+def step_metrics(groups: list[Group], scores: list[list[Score]], samples: list[Sample]) -> dict[str, Any]:
+    """Describe all that was sampled, whether or not it is trained on."""
+    flat_scores = [score for group in scores for score in group]
+    completions = [sample.completion for sample in samples]
+    rewards = [score.total for score in flat_scores if score.total is not None]
+    tokens = sum(completion.chosen_count for completion in completions)
+    distinct = sum(len({tuple(completion.token_ids) for completion in group.completions}) for group in groups)
+    size = len(samples) // len(groups)
+    metrics = {
+        "reward": _mean(rewards),
+        "reward_std": statistics.pstdev(rewards) if rewards else None,
+        "unscored": len(flat_scores) - len(rewards),
+        "groups_with_signal": len({index // size for index, s in enumerate(samples) if s.advantage and s.weight}),
+        "completion_tokens": tokens,
+        "completion_length": tokens / len(completions),
+        "truncated_share": _mean(completion.truncated for completion in completions),
+        "duplicate_share": 1 - distinct / len(completions),
+        "entropy": _mean(-p for c in completions for p, chosen in zip(c.logprobs, c.chosen, strict=True) if chosen),
+    }
+    for name in flat_scores[0].parts:
+        values = [score.parts[name] for score in flat_scores]
+        metrics |= {f"reward/{name}": _mean(values), f"unscored/{name}": values.count(None)}
+    return metrics
+
+
+def _completion_lines(
+    step: int, groups: list[Group], scores: list[list[Score]], samples: list[Sample]
+) -> Iterable[dict[str, Any]]:
+    answers = [(group.row, text) for group in groups for text in group.texts]
+    flat_scores = [score for group in scores for score in group]
+    for (row, text), score, sample in zip(answers, flat_scores, samples, strict=True):
+        yield {
+            "step": step,
+            "prompt_id": row.prompt_id,
+            "prompt": row.text,
+            "completion": text,
+            "reward": score.total,
+            "advantage": sample.advantage,
+            "truncated": sample.completion.truncated,
+        }
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
+
+
+def _finite_or_none(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None  # JSON has no NaN.

@@ -1,0 +1,114 @@
+"""GRPO: sample, score, weigh, update."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from grpo_core import progress
+from grpo_core.checkpoints import Checkpoints
+from grpo_core.data.rows import RowFile, RowOrder
+from grpo_core.learner import Learner
+from grpo_core.objective import learning_rate, weigh
+from grpo_core.planning.plan import Plan
+from grpo_core.policy.assembly import assemble
+from grpo_core.policy.compute import Compute, choose_backend
+from grpo_core.policy.models import open_config, open_tokenizer, stop_ids
+from grpo_core.rewards.loading import load_rewards
+from grpo_core.rewards.scoring import Scorer, TrainerState
+from grpo_core.rollout.engine import Sampling
+from grpo_core.rollout.groups import GroupSampler, score_groups
+from grpo_core.rollout.local import LocalEngine
+from grpo_core.run_folder import RunFolder
+from grpo_core.saving import Saver
+from grpo_core.step_log import StepLog, Stopwatch
+from grpo_core.world import World
+
+
+@dataclass
+class Trainer:
+    plan: Plan
+    world: World
+    rows: RowFile
+    order: RowOrder
+    sampler: GroupSampler
+    scorer: Scorer
+    learner: Learner
+    log: StepLog
+    saver: Saver
+    steps_done: int
+
+    def train(self, stop_requested: Callable[[], bool] = lambda: False) -> None:
+        """Train to the planned step, or to the first step boundary after a stop is requested. Either way, save."""
+        stopping = False
+        while self.steps_done < self.plan.steps and not stopping:
+            self.step()
+            stopping = self.world.any(stop_requested())
+            if (
+                stopping
+                or self.steps_done == self.plan.steps
+                or self.steps_done % self.plan.config.train.save_every == 0
+            ):
+                self.saver.save(self.steps_done)
+
+    def step(self) -> None:
+        plan, config, step, watch = self.plan, self.plan.config, self.steps_done + 1, Stopwatch()
+        progress.begin_step(step)
+
+        rows = [self.rows[index] for index in self.order.of_step(step)]
+        groups = self.sampler.sample(rows, config.seed, step)
+        watch.lap("sample")
+
+        state = TrainerState(self.steps_done, plan.steps, plan.epochs_after(self.steps_done))
+        scores = score_groups(groups, self.scorer, state, self.world)
+        watch.lap("score")
+
+        rewards = [[score.total for score in group] for group in scores]
+        samples = weigh([row.token_ids for row in rows], [group.completions for group in groups], rewards, config)
+
+        rate = learning_rate(step, plan.steps, config.train)
+        update = self.learner.update(samples, rate)
+        watch.lap("update")
+
+        self.log.record(step, groups, scores, samples, update, rate, watch)
+        self.steps_done = step
+
+
+def build_trainer(run: RunFolder, plan: Plan, world: World) -> Trainer:
+    """Set a trainer up from the run's latest checkpoint, or from the start."""
+    config, rollout, train = plan.config, plan.config.rollout, plan.config.train
+    progress.phase("load")
+    checkpoints = Checkpoints(run)
+    (latest,) = world.gather([checkpoints.rewind()] if world.is_leader else [])
+
+    dtype = getattr(torch, plan.dtype)
+    backend = choose_backend(train.attention, open_config(plan.model), world.device, dtype) if plan.packed else None
+    compute = Compute(world.device, dtype, backend)
+    print(
+        f"Rank {world.rank} computes in {plan.dtype} on {world.device}; attention: {getattr(backend, '__name__', 'plain')}."
+    )
+    resume_from = latest.model if latest else None
+    models = assemble(config, plan.model, resume_from, compute, world, recompute=plan.gradient_checkpointing)
+    learner, tokenizer = Learner(models, train, world), open_tokenizer(plan.model)
+    saver = Saver(checkpoints, learner, tokenizer, train.keep_checkpoints, world)
+    if latest:
+        saver.restore_optimizer(latest)
+
+    stops = stop_ids(models.shards.policy.model, tokenizer)
+    sampling = Sampling(rollout.max_new_tokens, stops, rollout.temperature, rollout.top_k, rollout.top_p)
+    engine = LocalEngine(
+        models.shards.whole_model, compute, max_batch=rollout.max_batch, pass_tokens=train.micro_batch_tokens
+    )
+    rows = RowFile(run.rows, "train")
+    return Trainer(
+        plan=plan,
+        world=world,
+        rows=rows,
+        order=RowOrder(len(rows), train.prompts_per_step, config.seed, shuffle=config.data.shuffle),
+        sampler=GroupSampler(engine, tokenizer, sampling, rollout.group_size, world),
+        scorer=Scorer(load_rewards(config.rewards), plan.data.columns),
+        learner=learner,
+        log=StepLog(run, is_leader=world.is_leader),
+        saver=saver,
+        steps_done=latest.state.step if latest else 0,
+    )
