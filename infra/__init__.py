@@ -1,0 +1,1 @@
+"""Processes and machines: launching, guarding and ending the children of a run."""

@@ -1,0 +1,148 @@
+"""Finding the first cause of a failed job among the errors that followed from it."""
+
+import re
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from pydantic import BaseModel
+
+from grpo_core.errors import GrpoError
+from grpo_core.jobs import JobFolder
+from grpo_core.progress import FailureKind
+from infra.launchers import TorchrunReport
+from infra.watch import JobWatch, ProcessWatch
+
+_LOST_PEER = re.compile(r"gloo|nccl|DistBackendError|DistNetworkError|DistStoreError|closed by peer", re.IGNORECASE)
+_INSIDE_A_COLLECTIVE = re.compile(r'\(most recent call first\):\s+File "[^"]*/(torch/distributed|deepspeed)/')
+
+
+class Failure(BaseModel):
+    """The contents of `failure.json`."""
+
+    stage: str = ""
+    rank: int | None = None
+    step: int | None = None
+    phase: str | None = None
+    cause: str
+    kind: FailureKind
+    attempt: int | None = None
+    log: str | None = None
+    stack: str | None = None
+    pass_tokens: int = 0
+
+    def __str__(self) -> str:
+        if self.kind == "input":
+            return self.cause
+        place = [f"{key} {value}" for key in ("rank", "step", "phase") if (value := getattr(self, key)) is not None]
+        return f"The {self.stage} stage failed{' at ' + ', '.join(place) if place else ''}: {self.cause}"
+
+
+class StageFailed(GrpoError):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+
+def _failure_of(watch: ProcessWatch, kind: FailureKind, cause: str, stack: str | None = None) -> Failure:
+    step, tokens = (watch.pulse.step, watch.pulse.pass_tokens) if watch.pulse else (None, 0)
+    return Failure(
+        rank=watch.rank, step=step, phase=watch.phase, cause=cause, kind=kind, stack=stack, pass_tokens=tokens
+    )
+
+
+def diagnose_exit(watch: JobWatch, status: int | None, log: str, *, under_torchrun: bool, oom_killed: bool) -> Failure:
+    """In order: a rank's own exception, a death that nobody of ours caused, and only then a lost connection."""
+    recorded = sorted(
+        (
+            (rank.pulse.failed_at, _failure_of(rank, rank.pulse.failure, rank.pulse.cause))
+            for rank in watch.ranks
+            if rank.pulse and rank.pulse.failure
+        ),
+        key=lambda pair: pair[0],
+    )
+    for _, failure in recorded:
+        if failure.kind != "crash" or not _LOST_PEER.search(failure.cause):
+            return failure
+    if not under_torchrun:
+        return _death(watch.ranks[0], "the process", status, oom_killed)
+    if status is not None and status < 0:
+        return _death(watch.launcher, "torchrun", status, oom_killed).model_copy(
+            update={"step": watch.step, "phase": None}
+        )
+    report = TorchrunReport.from_log(log)
+    for number, rank in enumerate(watch.ranks):
+        if rank.pulse is None:
+            died_alone = report.statuses.get(number, -signal.SIGTERM) != -signal.SIGTERM
+        else:
+            died_alone = rank.was_gone and not rank.pulse.failure and rank.pulse.pid not in report.ended_by_torchrun
+        if died_alone and "SignalException" not in log:
+            return _death(rank, f"rank {number}", report.statuses.get(number), oom_killed)
+    if recorded:
+        return recorded[0][1]
+    last_line = (log.strip().splitlines() or ["it left no message"])[-1]
+    return Failure(step=watch.step, cause=f"torchrun ended before its ranks were done: {last_line}", kind="crash")
+
+
+def _death(watch: ProcessWatch, who: str, status: int | None, oom_killed: bool) -> Failure:
+    if status is None or status >= 0:
+        how = "" if status is None else f" with status {status}"
+        return _failure_of(watch, "crash", f"{who} exited{how} before its work was done")
+    name = signal.Signals(-status).name if -status in list(signal.Signals) else "a signal"
+    cause = f"{who} was killed by {name} (signal {-status})"
+    if status != -signal.SIGKILL:
+        return _failure_of(watch, "crash", cause)
+    if oom_killed:
+        return _failure_of(watch, "memory", f"{cause}, and the kernel reports a kill for being out of memory")
+    return _failure_of(watch, "crash", f"{cause}. Unless someone sent it, the likely cause is running out of memory")
+
+
+def oom_kills() -> int:
+    """Return how many processes the kernel has killed for memory, in our container if there is one."""
+    for path in ("/sys/fs/cgroup/memory.events", "/proc/vmstat"):
+        with suppress(OSError):
+            if count := re.search(r"^oom_kill (\d+)", Path(path).read_text(), re.MULTILINE):
+                return int(count[1])
+    return 0
+
+
+def diagnose_stall(watch: JobWatch, job: JobFolder) -> Failure:
+    """Name the rank that the others are waiting for."""
+    if watch.unstarted:
+        silence = f"no progress for {watch.launcher.silent_seconds:.0f} s"
+        return _failure_of(watch.unstarted[0], "stall", f"the process stalled before it started: {silence}")
+    stacks = collect_stacks(watch, job)
+
+    def innocence(rank: ProcessWatch) -> tuple[object, ...]:
+        assert rank.pulse is not None
+        in_collective = bool(_INSIDE_A_COLLECTIVE.search(stacks[rank.rank].rpartition("hread 0x")[2]))
+        return not rank.is_stopped, rank.is_waiting, in_collective, rank.pulse.meetings, -rank.silent_seconds
+
+    stuck = min(watch.ranks, key=innocence)
+    assert stuck.pulse is not None
+    cause = f"rank {stuck.rank} stalled: no progress for {stuck.silent_seconds:.0f} s"
+    if stuck.pulse.detail:
+        cause += f" in {stuck.pulse.detail}"
+    if stuck.is_stopped:
+        cause += "; the process is stopped (SIGSTOP or a debugger)"
+    elif stuck.is_waiting and len(watch.ranks) > 1:
+        cause += "; every rank is waiting for the others, which points to a device or the link between them"
+    return _failure_of(stuck, "stall", cause, stacks[stuck.rank] or None)
+
+
+def collect_stacks(watch: JobWatch, job: JobFolder) -> dict[int | None, str]:
+    """Have each rank dump its threads' stacks, and add them to its log. A stopped process cannot answer."""
+    for rank in watch.ranks:
+        if rank.process and not rank.is_stopped:
+            with suppress(psutil.Error):
+                rank.process.send_signal(signal.SIGUSR1)
+    time.sleep(1)
+    stacks: dict[int | None, str] = dict.fromkeys(range(len(watch.ranks)), "")
+    for number in range(len(watch.ranks)):
+        with suppress(OSError):
+            stacks[number] = job.stacks(number).read_text(errors="replace")
+            with job.log(number).open("a") as log:
+                log.write(f"\nStacks when the job was ended:\n{stacks[number] or 'none could be had'}\n")
+    return stacks

@@ -1,0 +1,42 @@
+"""The environment that our processes run in."""
+
+import os
+import sys
+from pathlib import Path
+
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+}
+_QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
+_OF_ANOTHER_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def grpo_home() -> Path:
+    return Path(os.environ.get("GRPO_HOME") or ".grpo").expanduser().absolute()
+
+
+def child_environment(processes: int = 1) -> dict[str, str]:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    defaults = _QUIET | {
+        # With more busy threads than cores, a step runs several times slower.
+        "OMP_NUM_THREADS": str(max(usable_cores() // processes, 1)),
+        "TOKENIZERS_PARALLELISM": "false",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+    inherited = {key: value for key, value in os.environ.items() if key not in _OF_ANOTHER_JOB}
+    # A safe path keeps the user's own `tasks.py` or `infra/` from hiding ours.
+    return defaults | inherited | NO_TELEMETRY | {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(min(cores, int(quota) // int(period)), 1)
+    except (OSError, ValueError):  # No container, or one without a limit.
+        return cores

@@ -1,0 +1,100 @@
+"""File locks that name their holder. The kernel frees one when the last process that has it open is gone."""
+
+import fcntl
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from grpo_core.errors import GrpoError, InputError
+from grpo_core.planning.plan import Gpu
+
+_DYING_SECONDS = 10
+
+
+class Lock:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:  # An existing file first: in a shared folder, O_CREAT is refused on another user's.
+            self.descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+        except FileNotFoundError:
+            self.descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_CREAT, 0o666)
+
+    def try_acquire(self, purpose: str) -> bool:
+        try:
+            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        with suppress(OSError):  # On a full disk the lock still holds, without a name.
+            os.ftruncate(self.descriptor, 0)
+            os.pwrite(self.descriptor, f"pid {os.getpid()} on {socket.gethostname()} ({purpose})".encode(), 0)
+        return True
+
+    def holder(self) -> str:
+        return os.pread(self.descriptor, 4096, 0).decode(errors="replace") or "another process"
+
+    def close(self) -> None:
+        """Let go. Not by unlocking, which would also take the lock from a keeper that still needs it."""
+        os.close(self.descriptor)
+
+
+def lock_run_folder(folder: Path, name: str) -> Lock:
+    lock = Lock(folder / ".lock")
+    deadline = time.monotonic() + _DYING_SECONDS
+    while not lock.try_acquire(f"run {name}"):
+        holder = lock.holder()
+        # The keeper of a flow that was just killed needs a moment to end the children.
+        if _is_alive(holder) or time.monotonic() > deadline:
+            lock.close()
+            raise InputError(f"{folder} is in use by {holder}. Wait for it, or give another --run-dir.")
+        time.sleep(0.1)
+    return lock
+
+
+def _is_alive(holder: str) -> bool:
+    match holder.split():
+        case ["pid", pid, "on", host, *_] if host == socket.gethostname():
+            with suppress(psutil.NoSuchProcess):
+                return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def lock_gpus(
+    gpus: Sequence[Gpu], count: int, purpose: str, patience: float, while_waiting: Callable[[str], None]
+) -> list[tuple[Gpu, Lock]]:
+    """Take any `count` free GPUs, all at once or none, so that two waiting runs cannot starve each other."""
+    deadline = time.monotonic() + patience
+    while True:
+        taken: list[tuple[Gpu, Lock]] = []
+        holders = []
+        for gpu in gpus:
+            lock = _gpu_lock(gpu)
+            if lock.try_acquire(purpose):
+                taken.append((gpu, lock))
+                if len(taken) == count:
+                    return taken
+            else:
+                holders.append(f"GPU {gpu.selector} is held by {lock.holder()}")
+                lock.close()
+        for _, lock in taken:
+            lock.close()
+        if time.monotonic() >= deadline:
+            raise GrpoError(f"{'; '.join(holders)}. End that run, or raise guard.device_wait_seconds.")
+        while_waiting("; ".join(holders))
+        time.sleep(0.5)
+
+
+def _gpu_lock(gpu: Gpu) -> Lock:
+    """GPUs belong to the machine, so their locks lie in one place for all users, whatever their TMPDIR."""
+    folder = Path(os.environ.get("GRPO_LOCK_DIR") or "/tmp/grpo-pipeline-locks")
+    with suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(0o1777)
+    lock = Lock(folder / f"gpu-{gpu.uuid}.lock")
+    with suppress(PermissionError):
+        os.fchmod(lock.descriptor, 0o666)
+    return lock

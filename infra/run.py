@@ -1,0 +1,219 @@
+"""One run's stages as plain methods. `grpo train` calls them directly; the flow's tasks wrap them."""
+
+import dataclasses
+import math
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from grpo_core.checkpoints import Checkpoints
+from grpo_core.config import Config
+from grpo_core.errors import GrpoError, InputError
+from grpo_core.files import Tail, read_lines, write_json
+from grpo_core.gate import judge
+from grpo_core.planning.pinning import check_same_settings, pinned_plan
+from grpo_core.planning.plan import ModelSource, Plan
+from grpo_core.run_folder import RunFolder
+from infra.diagnosis import Failure, StageFailed
+from infra.environment import grpo_home
+from infra.locks import Lock, lock_gpus, lock_run_folder
+from infra.records import Baseline, Evaluated, Judged, Result, Rollout, Trained
+from infra.reporting import Reporter
+from infra.signals import Cancelled, stop_request
+from infra.supervisor import Job, Supervisor
+
+_NOTICES_KEPT = 100
+
+
+def new_run_path(config: Config, key: str | None = None) -> Path:
+    return grpo_home() / "runs" / config.name / (key or f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
+
+
+@contextmanager
+def open_run(config: Config, path: Path, reporter: Reporter) -> Iterator["Run"]:
+    """Hold the run folder, and whatever happens inside, leave `result.json` saying how it ended."""
+    folder = RunFolder(path.expanduser().resolve())
+    folder.create()
+    with stop_request.listening(), ExitStack() as resources:
+        run = Run(config, folder, reporter, resources)
+        run.hold(lock_run_folder(folder.path, config.name))
+        shutil.rmtree(folder.scratch, ignore_errors=True)
+        try:
+            yield run
+        except BaseException as error:
+            shutil.rmtree(folder.scratch, ignore_errors=True)  # First: if the disk is full, this makes room.
+            with suppress(OSError):
+                run.record_error(error)
+            raise
+        shutil.rmtree(folder.scratch, ignore_errors=True)
+        run.record_success()
+
+
+class Run(Reporter):
+    def __init__(self, config: Config, folder: RunFolder, reporter: Reporter, resources: ExitStack) -> None:
+        self.config, self.folder, self._resources = config, folder, resources
+        self.result = Result(name=config.name, run_dir=str(folder.path))
+        self.supervisor = Supervisor(folder, config.guard, self)
+        self._reporter, self._stage = reporter, "plan"
+        self._deadline = time.monotonic() + (config.guard.max_hours or math.inf) * 3600
+
+    def hold(self, lock: Lock) -> None:
+        self.supervisor.locks.append(lock.descriptor)
+        self._resources.callback(lock.close)
+
+    def stage(self, name: str) -> None:
+        stop_request.check()
+        self._stage = name
+        self._reporter.stage(name)
+
+    def activity(self, phase: str) -> None:
+        self._reporter.activity(phase)
+
+    def notice(self, text: str) -> None:
+        if text not in self.result.notices:
+            self.result.notices = [*self.result.notices, text][-_NOTICES_KEPT:]
+            self._reporter.notice(text)
+
+    def plan(self) -> ModelSource:
+        """Pin the model. A resumed run keeps the hub's commit that it began with."""
+        self.stage("plan")
+        if pinned := pinned_plan(self.folder):
+            check_same_settings(self.folder, pinned, self.config)
+            if pinned.model.revision and pinned.model.name == self.config.model:
+                return pinned.model
+        job = Job("plan", "grpo_core.entries:pin", {"name": self.config.model})
+        return ModelSource.model_validate(self.supervisor.run(job))
+
+    def prepare(self, model: ModelSource) -> Plan:
+        """Prepare the rows, and finish the plan with all that depends on them or on the tokenizer."""
+        self.stage("prepare")
+        arguments = {"run": str(self.folder.path), "config": self.config.model_dump(), "model": model.model_dump()}
+        self.supervisor.run(Job("prepare", "grpo_core.entries:prepare", arguments))
+        self.folder.result.unlink(missing_ok=True)
+        self.folder.failure.unlink(missing_ok=True)
+        plan = Plan.read(self.folder)
+        self.result.data_hash = plan.data.hash
+        for note in plan.notes:
+            self.notice(note)
+        return plan
+
+    def start_rollout(self, plan: Plan) -> Rollout:
+        """Claim the devices. The local engine needs no process: it samples inside the training ranks."""
+        self.stage("rollout")
+        if not plan.gpus:
+            return Rollout(engine=plan.engine, environment={"DS_ACCELERATOR": "cpu"})
+
+        def while_waiting(holders: str) -> None:
+            stop_request.check()
+            self.notice(f"Waiting: {holders}.")
+
+        count, patience = self.config.parallel.processes, self.config.guard.device_wait_seconds
+        taken = lock_gpus(plan.gpus, count, str(self.folder.path), patience, while_waiting)
+        for _, lock in taken:
+            self.hold(lock)
+        selectors = ",".join(gpu.selector for gpu, _ in taken)
+        return Rollout(engine=plan.engine, environment={"CUDA_VISIBLE_DEVICES": selectors})
+
+    def train(self, plan: Plan, rollout: Rollout) -> Trained:
+        self.stage("train")
+        checkpoints = Checkpoints(self.folder)
+        latest = checkpoints.rewind(self.notice)
+        if latest is None or latest.state.step < plan.steps:
+            if latest:
+                self.notice(f"Resuming from step {latest.state.step}.")
+            self._run_training(plan, rollout)
+            latest = checkpoints.rewind(self.notice)
+        if latest is None:
+            raise GrpoError("guard.max_hours ran out before the first checkpoint. Raise it, or lower train.save_every.")
+        checkpoints.retain(self.config.train.keep_checkpoints)
+        if latest.state.step < plan.steps:
+            self.notice(f"Training stopped at guard.max_hours, after step {latest.state.step} of {plan.steps}.")
+        had_signal = any(line["groups_with_signal"] for line in read_lines(self.folder.metrics))
+        if not had_signal:
+            self.notice(
+                "No group gave any signal: within every group all completions scored alike, or were masked, so there "
+                "was nothing to learn from. Read completions.jsonl, and try the rewards with `grpo score`."
+            )
+        return Trained(step=latest.state.step, checkpoint=latest.model, had_signal=had_signal)
+
+    def _run_training(self, plan: Plan, rollout: Rollout) -> None:
+        metrics = Tail(self.folder.metrics, from_end=True)
+
+        def report_steps() -> None:
+            for line in metrics.read():
+                self._reporter.step(line, plan.steps)
+
+        def on_retry(job: Job, failure: Failure) -> Job:
+            nonlocal metrics
+            Checkpoints(self.folder).rewind(self.notice)
+            metrics = Tail(self.folder.metrics, from_end=True)
+            return self._shrink_after_out_of_memory(job, failure)
+
+        job = dataclasses.replace(self._on_ranks("train", plan, rollout), deadline=self._deadline, on_poll=report_steps)
+        self.supervisor.run(job, on_retry)
+
+    def evaluate(self, plan: Plan, rollout: Rollout, trained: Trained, baseline: Baseline) -> Evaluated:
+        self.stage("evaluate")
+        job = self._on_ranks(
+            "evaluate", plan, rollout, checkpoint=str(trained.checkpoint), baseline=baseline.model.model_dump()
+        )
+        candidate = self.supervisor.run(job, self._shrink_after_out_of_memory)
+        return Evaluated(candidate=candidate, baseline_version=baseline.version)
+
+    def gate(self, trained: Trained, evaluated: Evaluated) -> Judged:
+        self.stage("gate")
+        verdict = judge(read_lines(self.folder.evaluation), self.config.gate, had_signal=trained.had_signal)
+        return self.store(Judged(step=trained.step, evaluated=evaluated, verdict=verdict))
+
+    def store(self, judged: Judged) -> Judged:
+        write_json(self.folder.verdict, judged.model_dump(mode="json"))
+        return judged
+
+    def _on_ranks(self, stage: str, plan: Plan, rollout: Rollout, **more: object) -> Job:
+        arguments = {"run": str(self.folder.path), "plan": plan.model_dump(mode="json"), **more}
+        return Job(stage, f"grpo_core.entries:{stage}", arguments, self.config.parallel.processes, rollout.environment)
+
+    def _shrink_after_out_of_memory(self, job: Job, failure: Failure) -> Job:
+        if failure.kind != "memory":
+            return job
+        plan = Plan.model_validate(job.arguments["plan"]).with_smaller_passes(failure.pass_tokens)
+        self.notice(
+            f"Going on with train.micro_batch_tokens={plan.config.train.micro_batch_tokens} and "
+            f"rollout.max_batch={plan.config.rollout.max_batch}, which leaves the update unchanged."
+        )
+        return dataclasses.replace(job, arguments={**job.arguments, "plan": plan.model_dump(mode="json")})
+
+    def record_success(self) -> None:
+        self.result.reason = "Training only: nothing was evaluated or registered."
+        self._write_result("completed")
+
+    def record_error(self, error: BaseException) -> None:
+        if self.result.data_hash is None and Checkpoints(self.folder).steps() and self.folder.result.exists():
+            return  # A resume that never got going leaves the earlier outcome as it was.
+        self.result.reason = str(error)
+        if isinstance(error, Cancelled | KeyboardInterrupt):
+            if self._stage == "train":
+                with suppress(GrpoError):
+                    Checkpoints(self.folder).rewind(self.notice)
+            return self._write_result("cancelled")
+        if isinstance(error, StageFailed):
+            failure = error.failure
+        else:
+            cause = str(error) if isinstance(error, GrpoError) else f"{type(error).__name__}: {error}"
+            failure = Failure(
+                stage=self._stage, cause=cause, kind="input" if isinstance(error, InputError) else "fatal"
+            )
+        write_json(self.folder.failure, failure.model_dump(exclude={"pass_tokens"}))
+        self._write_result("failed")
+
+    def _write_result(self, status: str) -> None:
+        fields: dict[str, object] = {"status": status}
+        if steps := Checkpoints(self.folder).steps():
+            fields |= {"step": steps[-1], "checkpoint": str(self.folder.checkpoints / f"step-{steps[-1]}")}
+            if status == "completed" and (judged := Judged.stored(self.folder, steps[-1])) and judged.model_version:
+                fields |= judged.verdict.model_dump() | judged.model_dump(include={"model_version", "holdout_uses"})
+        self.result = self.result.model_copy(update=fields)
+        write_json(self.folder.result, self.result.model_dump())

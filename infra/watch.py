@@ -1,0 +1,116 @@
+"""Judging from outside whether each process of a job is making progress."""
+
+import time
+from contextlib import suppress
+
+import psutil
+
+from grpo_core.jobs import JobFolder
+from grpo_core.progress import TRANSFER_PHASES, Pulse
+
+_BYTES_THAT_COUNT = 256 << 10  # Far more than a stuck process's log lines, far less than a slow download.
+_TRANSFER_ALLOWANCE = 10.0  # Libraries that load and import have silent stretches, however short the stall limit.
+_METER_SECONDS = 1.0
+
+
+class ProcessWatch:
+    """One rank; or, with no pulse file, the launcher while it starts them."""
+
+    def __init__(self, rank: int | None, job: JobFolder) -> None:
+        self.rank, self._job = rank, job
+        self.pulse: Pulse | None = None
+        self.process: psutil.Process | None = None
+        self._advanced_at = self._metered_at = time.monotonic()
+        self._bytes = 0
+        self.was_gone = False  # At the last look, and so before we ended anything.
+
+    def follow(self, pid: int | None) -> None:
+        if self.process is None and pid is not None:
+            with suppress(psutil.Error):
+                self.process = psutil.Process(pid)
+
+    def look(self) -> None:
+        now, status = time.monotonic(), self._status()
+        self.was_gone = self.pulse is not None and status in (None, psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+        if self.rank is not None and (pulse := Pulse.read(self._job.pulse(self.rank))) and pulse != self.pulse:
+            self.pulse, self._advanced_at = pulse, now
+            self.follow(pulse.pid)
+        if self.phase in TRANSFER_PHASES and now - self._metered_at > _METER_SECONDS:
+            self._metered_at, moved = now, self._bytes_moved()
+            if moved - self._bytes > _BYTES_THAT_COUNT:
+                self._bytes, self._advanced_at = moved, now
+            self._bytes = min(self._bytes, moved)
+
+    @property
+    def phase(self) -> str:
+        return self.pulse.phase if self.pulse else "start"
+
+    @property
+    def silent_seconds(self) -> float:
+        return time.monotonic() - self._advanced_at
+
+    def is_overdue(self, stall_seconds: float) -> bool:
+        return self.silent_seconds > stall_seconds + _TRANSFER_ALLOWANCE * (self.phase in TRANSFER_PHASES)
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.pulse is not None and self.pulse.waiting and not self.is_stopped
+
+    def _status(self) -> str | None:
+        with suppress(psutil.Error):
+            return self.process.status() if self.process else None
+        return None
+
+    def _bytes_moved(self) -> int:
+        """Bytes read and written, plus resident memory, which is how a mapped file is seen to load."""
+        total = 0
+        with suppress(psutil.Error):
+            for process in [self.process, *self.process.children(recursive=True)] if self.process else []:
+                total += process.memory_info().rss
+                if hasattr(process, "io_counters"):  # macOS has none.
+                    counters = process.io_counters()
+                    total += counters.read_chars + counters.write_chars + counters.read_bytes
+        return total
+
+
+class JobWatch:
+    def __init__(self, job: JobFolder, ranks: int) -> None:
+        self.ranks = [ProcessWatch(rank, job) for rank in range(ranks)]
+        self.launcher = ProcessWatch(None, job)
+        self.longest_step_seconds = 0.0
+        self._step: int | None = None
+        self._step_began_at = 0.0
+
+    def look(self, launcher_pid: int | None) -> None:
+        for rank in self.ranks:
+            rank.look()
+        self.launcher.follow(launcher_pid)
+        if self.unstarted:
+            self.launcher.look()
+        if self.step != self._step:
+            if self._step is not None:
+                self.longest_step_seconds = max(self.longest_step_seconds, time.monotonic() - self._step_began_at)
+            self._step, self._step_began_at = self.step, time.monotonic()
+
+    @property
+    def step(self) -> int | None:
+        return max((rank.pulse.step for rank in self.ranks if rank.pulse and rank.pulse.step), default=None)
+
+    @property
+    def unstarted(self) -> list[ProcessWatch]:
+        return [rank for rank in self.ranks if rank.pulse is None]
+
+    @property
+    def has_lost_a_rank(self) -> bool:
+        return any(rank.was_gone and rank.phase != "exit" for rank in self.ranks)
+
+    def has_stalled(self, stall_seconds: float) -> bool:
+        """A rank may wait for as long as a peer is still advancing. Nothing else may be silent past the limit."""
+        if self.unstarted:
+            return self.launcher.is_overdue(stall_seconds)
+        overdue = [rank for rank in self.ranks if rank.is_overdue(stall_seconds)]
+        return len(overdue) == len(self.ranks) or any(not rank.is_waiting for rank in overdue)
