@@ -13,6 +13,7 @@ from flows.summaries import describe_plan, describe_result
 from grpo_core.config import Config
 from grpo_core.errors import GrpoError, first_line
 from grpo_core.planning.pinning import pin_model
+from grpo_core.startup import quick_imports
 from infra.records import Result
 from infra.run import new_run_path, open_run
 from infra.services import prefect_api
@@ -51,7 +52,8 @@ def train(config: Config, options: Namespace) -> None:
 
 def plan(config: Config, options: Namespace) -> None:
     model = pin_model(config.model)
-    from grpo_core.planning.planner import make_plan
+    with quick_imports():
+        from grpo_core.planning.planner import make_plan
 
     with tempfile.TemporaryDirectory() as rows, redirect_stdout(sys.stderr):  # A reward file may print.
         planned = make_plan(config, model, Path(rows))
@@ -60,8 +62,9 @@ def plan(config: Config, options: Namespace) -> None:
 
 def data(config: Config, options: Namespace) -> None:
     model = pin_model(config.model)
-    from grpo_core.data.prepare import Preparation
-    from grpo_core.policy.models import open_tokenizer
+    with quick_imports():
+        from grpo_core.data.prepare import Preparation
+        from grpo_core.policy.models import open_tokenizer
 
     for split, row in Preparation(config.data, open_tokenizer(model)).rows():
         ours = {"prompt" if isinstance(row.prompt, str) else "messages": row.prompt}

@@ -10,14 +10,16 @@ def describe_plan(plan: Plan) -> str:
     config, shape, data, parallel = plan.config, plan.shape, plan.data, plan.config.parallel
     parts = plan.memory.model_dump(exclude={"peak"})
     lines = {
-        "Model": f"{plan.model.name} ({shape.architecture}): {shape.parameters:,} parameters, {shape.trainable:,} trained",
+        "Model": f"{plan.model.name} ({shape.architecture}): "
+        f"{shape.parameters:,} parameters, {shape.trainable:,} trained",
         "Data": f"{data.train_rows:,} training rows, {data.eval_rows:,} held out, {data.overlong_rows:,} too long; "
         f"longest prompt {data.longest_prompt} tokens",
         "Step": f"{config.train.prompts_per_step} prompts x {config.rollout.group_size} samples = "
         f"{plan.completions_per_step} completions of up to {config.rollout.max_new_tokens} tokens",
         "Length": f"{plan.steps:,} steps, {plan.epochs_after(plan.steps):.3g} epochs",
-        "Layout": f"{parallel.world_size} on {plan.device} = data {parallel.world_size // parallel.sequence} x sequence "
-        f"{parallel.sequence}; sharding {parallel.sharding}{' with offload' * parallel.offload}; {plan.engine} engine",
+        "Layout": f"{parallel.world_size} on {plan.device} = data {parallel.world_size // parallel.sequence} x "
+        f"sequence {parallel.sequence}; sharding {parallel.sharding}{' with offload' * parallel.offload}; "
+        f"{plan.engine} engine",
         "Passes": f"{plan.dtype}, {'packed' if plan.packed else 'plain rows'}, up to "
         f"{config.train.micro_batch_tokens:,} tokens each{', gradient checkpointing' * plan.gradient_checkpointing}",
         "Memory": f"about {plan.memory.peak / GIB:.1f} GiB for each process ("

@@ -7,6 +7,7 @@ from grpo_core.config import Config
 from grpo_core.jobs import JobFolder
 from grpo_core.planning.plan import ModelSource, Plan
 from grpo_core.run_folder import RunFolder
+from grpo_core.startup import quick_imports
 
 
 def pin(job: JobFolder, name: str) -> dict[str, Any]:
@@ -16,14 +17,16 @@ def pin(job: JobFolder, name: str) -> dict[str, Any]:
 
 
 def prepare(job: JobFolder, run: str, config: dict[str, Any], model: dict[str, Any]) -> None:
-    from grpo_core.planning.planner import prepare_run
+    with quick_imports():
+        from grpo_core.planning.planner import prepare_run
 
     prepare_run(RunFolder(Path(run)), Config.model_validate(config), ModelSource.model_validate(model))
 
 
 def train(job: JobFolder, run: str, plan: dict[str, Any]) -> None:
-    from grpo_core.trainer import build_trainer
-    from grpo_core.world import World
+    with quick_imports():
+        from grpo_core.trainer import build_trainer
+        from grpo_core.world import World
 
     planned = Plan.model_validate(plan)
     world = World.join(job.store, planned.device, planned.config.parallel.sequence)
@@ -31,8 +34,9 @@ def train(job: JobFolder, run: str, plan: dict[str, Any]) -> None:
 
 
 def evaluate(job: JobFolder, run: str, plan: dict[str, Any], checkpoint: str, baseline: dict[str, Any]) -> str:
-    from grpo_core import evaluation
-    from grpo_core.world import World
+    with quick_imports():
+        from grpo_core import evaluation
+        from grpo_core.world import World
 
     folder, planned = RunFolder(Path(run)), Plan.model_validate(plan)
     world = World.join(job.store, planned.device)

@@ -37,7 +37,8 @@ def judge(evaluation: Iterable[dict[str, Any]], gate: GateSettings, *, had_signa
         promoted = bound > gate.margin
         reason = (
             f"The gain on {count} held-out prompts is {candidate - baseline:+.3f}, and at least {bound:+.3f} with "
-            f"{gate.confidence * 100:g}% confidence, which is {'' if promoted else 'not '}above the margin of {gate.margin:g}."
+            f"{gate.confidence * 100:g}% confidence, which is {'' if promoted else 'not '}above the margin "
+            f"of {gate.margin:g}."
         )
     return Verdict(
         promoted=promoted,

@@ -1,6 +1,7 @@
 """Turning a step's weighted samples into updates of the policy."""
 
 from dataclasses import dataclass, field
+from importlib import import_module
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from grpo_core import progress
 from grpo_core.config import TrainSettings
 from grpo_core.errors import GrpoError
-from grpo_core.objective import Sample, gives_gradient, token_losses
+from grpo_core.objective import Sample, gives_gradient, merge_duplicates, token_losses
 from grpo_core.policy.assembly import Models
 from grpo_core.policy.packing import FILLER, MicroBatch, cut, size_of
 from grpo_core.world import World
@@ -57,11 +58,12 @@ class Learner:
         self.models, self._train, self._world = models, train, world
         self._packed = models.shards.policy.compute.backend is not None
         self._skips_in_a_row = 0
+        import_module("trl.trainer.utils")  # The first backward pass would, and its silence could look like a stall.
         self.updates = 0  # Adam's own count. A step without signal adds nothing to it.
 
     def update(self, samples: list[Sample], learning_rate: float) -> Update:
         train, world = self._train, self._world
-        useful = [sample for sample in samples if gives_gradient(sample, train)]
+        useful = merge_duplicates([sample for sample in samples if gives_gradient(sample, train)])
         if not useful:
             return Update()
         batches = cut(useful, train.micro_batch_tokens * world.sequence_size, world.data_size, packed=self._packed)

@@ -7,7 +7,7 @@ is cut into micro-batches, so no cut, and no number of processes, changes the gr
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -94,6 +94,15 @@ def token_weights(
 
 def gives_gradient(sample: Sample, train: TrainSettings) -> bool:
     return sample.weight > 0 and (sample.advantage != 0 or train.beta > 0)
+
+
+def merge_duplicates(samples: Sequence[Sample]) -> list[Sample]:
+    """The loss is linear in the weight, so equal samples of a prompt are computed once with their weights added."""
+    merged: dict[object, Sample] = {}
+    for sample in samples:
+        key = (sample.prompt_ids, tuple(sample.completion.token_ids), tuple(sample.completion.chosen), sample.advantage)
+        merged[key] = replace(sample, weight=sample.weight + merged[key].weight) if key in merged else sample
+    return list(merged.values())
 
 
 def token_losses(

@@ -44,11 +44,8 @@ class Trainer:
         while self.steps_done < self.plan.steps and not stopping:
             self.step()
             stopping = self.world.any(stop_requested())
-            if (
-                stopping
-                or self.steps_done == self.plan.steps
-                or self.steps_done % self.plan.config.train.save_every == 0
-            ):
+            is_due = self.steps_done % self.plan.config.train.save_every == 0
+            if is_due or stopping or self.steps_done == self.plan.steps:
                 self.saver.save(self.steps_done)
 
     def step(self) -> None:
@@ -84,9 +81,8 @@ def build_trainer(run: RunFolder, plan: Plan, world: World) -> Trainer:
     dtype = getattr(torch, plan.dtype)
     backend = choose_backend(train.attention, open_config(plan.model), world.device, dtype) if plan.packed else None
     compute = Compute(world.device, dtype, backend)
-    print(
-        f"Rank {world.rank} computes in {plan.dtype} on {world.device}; attention: {getattr(backend, '__name__', 'plain')}."
-    )
+    attention = getattr(backend, "__name__", "plain")
+    print(f"Rank {world.rank} computes in {plan.dtype} on {world.device}; attention: {attention}.")
     resume_from = latest.model if latest else None
     models = assemble(config, plan.model, resume_from, compute, world, recompute=plan.gradient_checkpointing)
     learner, tokenizer = Learner(models, train, world), open_tokenizer(plan.model)

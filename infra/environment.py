@@ -24,6 +24,9 @@ def child_environment(processes: int = 1) -> dict[str, str]:
     defaults = _QUIET | {
         # With more busy threads than cores, a step runs several times slower.
         "OMP_NUM_THREADS": str(max(usable_cores() // processes, 1)),
+        # Huge pages: on a CPU, and most of all in a virtual machine, page faults take a good part of a step.
+        "THP_MEM_ALLOC_ENABLE": "1",
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
         "TOKENIZERS_PARALLELISM": "false",
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,

@@ -74,7 +74,8 @@ class Supervisor:
             if outcome is not None or child.status != 0:
                 how = "its processes did not exit, and were ended" if outcome else "a process failed on its way out"
                 self._reporter.notice(
-                    f"Teardown failed after the {job.stage} stage: {how} (see {log.parent / name}*). The stage's work was done, and is used."
+                    f"Teardown failed after the {job.stage} stage: {how} (see {log.parent / name}*). "
+                    "The stage's work was done, and is used."
                 )
             return read_json(folder.result)
         if outcome == "out of time":

@@ -120,7 +120,8 @@ class Workload:
         logits = min(shape.vocabulary, 8192) * 2 if self.packed else shape.vocabulary * 3
         head_gradient = 0 if self.config.train.lora else 2 * shape.embedding * _FLOAT32
         gathered = 2 * shape.embedding * _FLOAT32 if stage == 3 else 0
-        return int(tokens * (kept + logits * _FLOAT32)) + head_gradient + gathered + self._cast_weights()
+        casts = 0 if self.recompute else self._cast_weights()
+        return int(tokens * (kept + logits * _FLOAT32)) + head_gradient + gathered + casts
 
     def _sampling(self, stage: int) -> int:
         shape, rollout = self.shape, self.config.rollout
@@ -133,5 +134,5 @@ class Workload:
         return cache + samples * shape.vocabulary * _FLOAT32 * 4 + weights
 
     def _cast_weights(self) -> int:
-        """Autocast holds a bfloat16 copy of each trained weight that it has met."""
+        """Sampling keeps a bfloat16 copy of each trained weight, and so does a pass that is not computed again."""
         return self.shape.trainable * self.compute_bytes if self.compute_bytes < _FLOAT32 else 0

@@ -20,8 +20,9 @@ class Compute:
     dtype: torch.dtype
     backend: Backend | None  # None for a model that runs on plain rows with its own attention.
 
-    def autocast(self) -> AbstractContextManager[object]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+    def autocast(self, *, keep_casts: bool = False) -> AbstractContextManager[object]:
+        """Kept casts pay only where a weight is used again, and they add up to a whole model, even under ZeRO-3."""
+        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=keep_casts)
 
 
 def choose_backend(name: str, config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> Backend:

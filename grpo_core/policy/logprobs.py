@@ -23,7 +23,7 @@ _VOCABULARY_CHUNK = {"cpu": 2048, "cuda": 8192}
 
 
 class Policy(nn.Module):
-    """The model stays in evaluation mode: with dropout, the policy that is trained would not be the one that sampled."""
+    """The model stays in evaluation mode: with dropout, the trained policy would not be the one that sampled."""
 
     def __init__(self, model: PreTrainedModel, temperature: float, compute: Compute, world: World) -> None:
         super().__init__()

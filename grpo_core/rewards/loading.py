@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from grpo_core import progress
 from grpo_core.config import RewardSettings
@@ -100,7 +100,7 @@ def _function_in(module: ModuleType, name: str, path: Path) -> Callable[..., Any
         raise InputError(f"{path} has no function '{name}'. {suggestion(name, defined) if defined else 'Define it.'}")
     if inspect.isclass(function):
         try:
-            return function()
+            return cast(Callable[..., Any], function())
         except Exception as error:
             raise InputError(f"{path}: {name}() failed ({first_line(error)}). Name an instance instead.") from None
     return function

@@ -29,12 +29,8 @@ class SharedPromptDecoder:
     def __init__(
         self, model: PreTrainedModel, prompts: Sequence[Prompt], max_new_tokens: int, backend: Backend, pass_tokens: int
     ) -> None:
-        self._model, self._max_new_tokens, self._backend, self._pass_tokens = (
-            model,
-            max_new_tokens,
-            backend,
-            pass_tokens,
-        )
+        self._model, self._backend = model, backend
+        self._max_new_tokens, self._pass_tokens = max_new_tokens, pass_tokens
         runs = [(prompt, len(list(samples))) for prompt, samples in itertools.groupby(prompts)]
         self._prompts = [prompt for prompt, _ in runs]
         self._lengths = self._tensor([len(prompt) for prompt in self._prompts])

@@ -15,6 +15,7 @@ from grpo_core.policy.compute import Compute
 from grpo_core.rollout.choice import choose_tokens
 from grpo_core.rollout.decoders import Decoder, PlainDecoder, SharedPromptDecoder
 from grpo_core.rollout.engine import Completion, Request, Sampling
+from grpo_core.rollout.skinny import swapped_products
 
 
 class LocalEngine:
@@ -33,7 +34,13 @@ class LocalEngine:
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         completions = []
-        with self._whole_model() as model, torch.no_grad(), self._compute.autocast():
+        on_cpu = self._compute.device.type == "cpu" and self._compute.dtype == torch.float32
+        with (
+            self._whole_model() as model,
+            torch.no_grad(),
+            self._compute.autocast(keep_casts=True),
+            swapped_products(model, enabled=on_cpu),
+        ):
             for batch in self._batches(requests):
                 progress.phase("sample")
                 completions += _decode(self._decoder(model, batch, sampling), batch, sampling)

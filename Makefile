@@ -1,0 +1,50 @@
+# Every target but gpu-check sets up .venv itself.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := DS_ACCELERATOR=cpu $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e
+
+# Without cached bytecode, every process that we start takes twice as long to import.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo install lint test test-guards test-layouts test-slow chaos benchmark gpu-check config-doc
+
+demo: install
+	$(BIN)/grpo run examples/sums.yaml
+
+install: .venv/installed
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: .venv/installed-dev
+	$(BIN)/pytest -m "not guards and not layouts and not slow" $(ARGS)
+
+test-guards test-layouts test-slow: test-%: .venv/installed-dev
+	$(BIN)/pytest -m $* $(ARGS)
+
+chaos: .venv/installed-dev
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+benchmark: .venv/installed-dev
+	$(BIN)/python -m benchmarks.step_time $(ARGS)
+
+# For a GPU machine with no network, so it installs nothing and takes the Python that is there.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
+config-doc: install
+	$(BIN)/python -m grpo_core.config.reference > docs/config.md
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev,deepspeed]'
+	touch $@ .venv/installed

@@ -1,0 +1,52 @@
+"""Print docs/config.md, from the settings themselves: `make config-doc`."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from grpo_core.config import loading
+from grpo_core.config.settings import Config, Settings, section_type
+
+_INTRODUCTION = f"""\
+# Config keys
+
+<!-- Written by `make config-doc` from grpo_core/config/settings.py. -->
+
+A config is a YAML file; `model`, `data.train` and `rewards` are required. Any command also takes overrides after it,
+such as `train.steps=20`, whose values are read as YAML. Paths are relative to the config file, and one typed as an
+override may also be relative to the working folder. An unknown or repeated key is an error. A config may have up to
+{loading.MAX_CHARACTERS:,} characters and {loading.MAX_VALUES:,} values, nested {loading.MAX_DEPTH} deep.
+"""
+
+
+def reference() -> str:
+    return "\n".join([_INTRODUCTION, *_tables(Config, "", set())])
+
+
+def _tables(section: type[Settings], prefix: str, described: set[type[Settings]]) -> Iterator[str]:
+    described.add(section)
+    rows = [_row(prefix + name, field) for name, field in section.model_fields.items() if field.description]
+    heading = f"`{prefix.rstrip('.')}`" if prefix else "Top level"
+    yield "\n".join([f"## {heading}", "", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""])
+    for name, field in section.model_fields.items():
+        if (inner := section_type(field.annotation)) and inner not in described:
+            yield from _tables(
+                inner, f"{prefix}{name}{'[]' if get_origin(field.annotation) is list else ''}.", described
+            )
+
+
+def _row(key: str, field: FieldInfo) -> str:
+    default = "" if field.is_required() or field.default in (None, []) else f"`{json.dumps(field.default)}`"
+    choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
+    meaning = f"{field.description} One of {choices}." if choices else field.description
+    return "| " + " | ".join([f"`{key}`", default.replace('"', ""), str(meaning)]) + " |"
+
+
+def _choices(annotation: Any) -> tuple[str, ...]:
+    return get_args(annotation) if get_origin(annotation) is Literal else ()
+
+
+if __name__ == "__main__":
+    print(reference(), end="")

@@ -1,0 +1,45 @@
+import os
+
+from infra.environment import NO_TELEMETRY
+
+os.environ.update(NO_TELEMETRY, OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", TRL_EXPERIMENTAL_SILENCE="1")
+os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+for name in ("PYTHONDONTWRITEBYTECODE", "PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
+    os.environ.pop(name, None)
+
+import functools  # noqa: E402
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+
+from tests.support import tiny  # noqa: E402
+from tests.support.processes import nothing_left_behind  # noqa: E402
+from tests.support.project import ROOT, Project  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """Return a function from an architecture and config changes to a saved tiny model, which tests only read."""
+
+    @functools.cache
+    def saved(architecture="llama", **changes):
+        return tiny.save(tiny.model(architecture, **changes), tmp_path_factory.mktemp(architecture))
+
+    return saved
+
+
+@pytest.fixture
+def project(tmp_path, model_folder, monkeypatch):
+    monkeypatch.setenv("GRPO_HOME", str(tmp_path / "home"))
+    return Project(tmp_path, model_folder())
+
+
+@pytest.fixture
+def processes(monkeypatch):
+    """Return a function that lists the processes that the test has started. None may outlive it."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))  # For tests.support.
+    with nothing_left_behind() as running:
+        yield running

@@ -1,0 +1,235 @@
+"""Any layout, the same update. Every case runs on real torchrun ranks, and is compared with one process.
+
+Gradients are read from the checkpoints: with clipping off, Adam's first moment is a plain weighted sum of them.
+"""
+
+import functools
+import json
+import re
+from dataclasses import dataclass
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from grpo_core.config import GuardSettings
+from grpo_core.files import read_lines
+from infra.reporting import Reporter
+from infra.supervisor import Job, Supervisor
+from tests.layouts import ranks
+from tests.support import tiny
+from tests.support.project import ROOT, SUPPORT, Project, fingerprint, metrics, tensors
+
+pytestmark = pytest.mark.layouts
+
+COMMON = (
+    "train.beta=0.1", "train.max_grad_norm=0", "train.weight_decay=0.1", "train.save_every=1",
+    "train.micro_batch_tokens=64", f"rewards={SUPPORT}/rewards.py:low_ids_counted",
+)  # fmt: skip
+WORDS = {
+    "sp2": ["parallel.sequence=2"],
+    "sp4": ["parallel.sequence=4"],
+    **{f"zero{stage}": [f"parallel.sharding=zero{stage}"] for stage in (1, 2, 3)},
+    "offload": ["parallel.offload=true"],
+    "json": ["parallel.deepspeed=ds.json"],
+    "recompute": ["train.gradient_checkpointing=true"],
+}
+JOBS = {  # What is trained: an architecture, changes to it, and overrides.
+    "untied": ("qwen3", {}, []),
+    "tied": ("gemma2", {"tie_word_embeddings": True}, []),
+    "lora": ("qwen2", {"tie_word_embeddings": True}, ["train.lora.rank=3"]),
+    "gpt2": ("gpt2", {}, []),
+    "9/3 heads": ("llama", {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 27}, []),
+    "6/3 heads": ("llama", {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 30}, []),
+    "4/1 heads": ("mistral", {"num_key_value_heads": 1}, ["train.loss=bnpo"]),
+    "3/1 heads": (
+        "llama",
+        {"num_attention_heads": 3, "num_key_value_heads": 1, "hidden_size": 30},
+        ["train.loss=grpo"],
+    ),
+    # Two samples for up to four ranks, and shares of a sequence that hold nothing but prompt.
+    "two samples": ("llama", {}, ["train.prompts_per_step=1", "rollout.group_size=2", "rollout.max_new_tokens=2"]),
+    "clipped": ("llama", {}, ["train.max_grad_norm=0.01", "train.updates_per_batch=2"]),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    ranks: int
+    job: str
+    layout: str = ""
+    first_step_layout: str | None = None  # If given, step 2 resumes a checkpoint of this layout.
+
+    def __str__(self):
+        resumed = "" if self.first_step_layout is None else f" after {self.first_step_layout or 'plain'}"
+        return re.sub(r"\W+", "-", f"{self.ranks} ranks {self.job} {self.layout or 'plain'}{resumed}")
+
+
+SHARDINGS = ["", "zero1", "zero2", "zero3", "zero1 offload", "zero2 offload", "zero3 offload recompute"]
+CASES = [
+    *(
+        Case(2, job, f"{sp} {zero}".strip())
+        for job in ("untied", "tied", "lora")
+        for sp in ("", "sp2")
+        for zero in SHARDINGS
+    ),
+    *(
+        Case(4, job, f"{sp} {zero}".strip())
+        for job in ("untied", "tied", "lora")
+        for sp in ("sp2", "sp4")
+        for zero in ("", "zero3 offload recompute")
+    ),
+    *(Case(2, "gpt2", layout) for layout in ("", "zero2", "zero3 recompute")),
+    *(Case(2, job, "sp2") for job in ("9/3 heads", "6/3 heads", "4/1 heads", "3/1 heads")),
+    *(Case(4, "9/3 heads", layout) for layout in ("sp4", "sp2 zero2", "zero3")),
+    *(Case(4, "two samples", layout) for layout in ("", "zero3", "sp2 zero2", "sp4", "sp4 zero3 recompute")),
+    *(Case(2, "clipped", layout) for layout in ("sp2", "zero1", "zero2 offload", "zero3")),
+    Case(2, "untied", "json"),
+    *(
+        Case(2, "tied", now, before)
+        for before, now in [("", "zero3"), ("zero3 offload", "sp2"), ("sp2", "zero2 offload"), ("zero2", "zero1")]
+    ),
+    *(Case(2, "lora", now, before) for before, now in [("zero3", ""), ("zero1", "sp2 zero3 offload")]),
+    *(Case(4, "9/3 heads", now, "one process") for now in ("zero3", "sp4 zero1")),
+]
+RESUMED_IN_PLACE = [Case(2, "untied", layout, layout) for layout in ("sp2", "zero2", "zero3 offload recompute")]
+POISONED = [Case(2, "untied", layout) for layout in SHARDINGS]
+EVALUATED_ROWS = (1, 5)
+
+
+class Laboratory:
+    def __init__(self, folder, model_folder):
+        self.project, self._model_folder = Project(folder, model_folder()), model_folder
+        zero = {"stage": 3, "overlap_comm": True, "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": 512}
+        ignored = {"gradient_clipping": 0.001, "gradient_accumulation_steps": "auto", "bf16": {"enabled": "auto"}}
+        self.project.write("ds.json", json.dumps({"zero_optimization": zero} | ignored))
+        self.alone, self._launch = functools.cache(self._alone), functools.cache(self._try_launch)
+
+    def overrides(self, job):
+        architecture, changes, overrides = JOBS[job]
+        return [f"model={self._model_folder(architecture, **changes)}", *COMMON, *overrides]
+
+    def _alone(self, job):
+        return self.project.train(*self.overrides(job), run=f"alone-{job.replace('/', '-')}")
+
+    def result(self, count, name):
+        """Launch all cases of this many ranks the first time that one is asked for."""
+        assert (error := self._launch(count)) is None, error
+        return self.project.run_folder(name)
+
+    def _order(self, action, name, count, job, layout, *more):
+        layout = [override for word in layout.split() for override in WORDS[word]]
+        plan = self.project.prepare(*self.overrides(job), f"parallel.processes={count}", *layout, *more, run=name)
+        return {"action": action, "run": str(self.project.path / name), "plan": plan.model_dump(mode="json")}
+
+    def _orders(self, count):
+        for case in [case for case in CASES + RESUMED_IN_PLACE if case.ranks == count]:
+            if case.first_step_layout == "one process":
+                self.project.train(*self.overrides(case.job), "train.steps=1", run=str(case))
+            elif case.first_step_layout is not None:
+                yield self._order("train", str(case), count, case.job, case.first_step_layout, "train.steps=1")
+            yield self._order("train", str(case), count, case.job, case.layout)
+        if count == 2:
+            for case in POISONED:
+                yield self._order("train_with_one_bad_gradient", f"poisoned-{case}", 2, case.job, case.layout)
+            for rows in EVALUATED_ROWS:
+                self.project.write_rows([{"prompt": f"{n}?"} for n in range(rows)], "eval.jsonl")
+                yield self._order("evaluate", f"evaluated-{rows}", 2, "untied", "", "data.eval=eval.jsonl")
+
+    def _try_launch(self, count):
+        folder = self.project.run_folder(f"launch-{count}")
+        folder.create()
+        environment = {"PYTHONPATH": str(ROOT), "SCORED": str(folder.path / "scored")}
+        job = Job("train", f"{ranks.__name__}:work", {"orders": list(self._orders(count))}, count, environment)
+        try:
+            Supervisor(folder, GuardSettings(stall_seconds=120, retries=0), Reporter()).run(job)
+        except Exception as error:
+            return f"{error}\n{(folder.logs / 'train-1-rank-0.log').read_text()[-4000:]}"
+
+
+@pytest.fixture(scope="module")
+def laboratory(tmp_path_factory, model_folder):
+    return Laboratory(tmp_path_factory.mktemp("layouts"), model_folder)
+
+
+def stored(run, step, prefix):
+    return {name: t for name, t in tensors(run.optimizer / f"step-{step}").items() if name.startswith(prefix)}
+
+
+def seen_by_ranks(run, count):
+    return [list(read_lines(run.path / f"rank-{rank}.jsonl"))[-1] for rank in range(count)]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_layout_does_not_change_the_update(laboratory, case):
+    run, alone = laboratory.result(case.ranks, str(case)), laboratory.alone(case.job)
+    assert run.completions.read_text() == alone.completions.read_text()
+    for step in (1, 2):
+        for moment in ("exp_avg/", "exp_avg_sq/"):
+            assert tiny.relative_error(stored(run, step, moment), stored(alone, step, moment)) < 1e-4
+    for line, expected in zip(metrics(run), metrics(alone), strict=True):
+        assert line == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    assert metrics(run)[1]["kl"] > 0
+
+    def change(of):
+        before, after = tensors(of.checkpoints / "step-1"), tensors(of.checkpoints / "step-2")
+        return {name: after[name] - before[name] for name in after}
+
+    assert tiny.relative_error(change(run), change(alone)) < 1e-2
+    assert len({len(rank["passes"]) for rank in seen_by_ranks(run, case.ranks)}) == 1
+
+
+@pytest.mark.parametrize("case", RESUMED_IN_PLACE, ids=str)
+def test_resuming_in_the_same_layout_is_exact(laboratory, case):
+    straight = Case(case.ranks, case.job, case.layout)
+    assert fingerprint(laboratory.result(2, str(case))) == fingerprint(laboratory.result(2, str(straight)))
+
+
+def test_each_rank_holds_only_its_share_of_a_sequence(laboratory):
+    whole, quarters = (
+        seen_by_ranks(laboratory.result(4, str(Case(4, "two samples", layout))), 4) for layout in ("", "sp4")
+    )
+    assert all(rank["passes"][0] <= whole[0]["passes"][0] // 4 + 2 for rank in quarters)
+
+
+def test_zero3_holds_a_share_of_the_weights_and_saves_them_whole_and_tied(laboratory):
+    run = laboratory.result(4, str(Case(4, "tied", "sp2 zero3 offload recompute")))
+    model = AutoModelForCausalLM.from_pretrained(run.checkpoints / "step-2")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert {rank["weights_held"] for rank in seen_by_ranks(run, 4)} == {model.num_parameters() // 4}
+
+
+@pytest.mark.parametrize("case", POISONED, ids=str)
+def test_one_ranks_nan_reaches_no_weight_and_training_goes_on(laboratory, case):
+    run = laboratory.result(2, f"poisoned-{case}")
+    assert [line["skipped_updates"] for line in metrics(run)] == [1, 0]
+    start = tensors(laboratory._model_folder("qwen3"))
+    torch.testing.assert_close(tensors(run.checkpoints / "step-1"), start, atol=0, rtol=0)
+    reference = laboratory.result(2, f"poisoned-{POISONED[0]}")
+    assert tiny.relative_error(stored(run, 2, "exp_avg/"), stored(reference, 2, "exp_avg/")) < 1e-4
+
+
+@pytest.mark.parametrize("rows", EVALUATED_ROWS)
+def test_evaluation_counts_each_row_once(laboratory, rows):
+    lines = read_lines(laboratory.result(2, f"evaluated-{rows}").evaluation)
+    assert sorted(line["prompt"] for line in lines) == [f"{n}?" for n in range(rows)]
+
+
+def test_each_sample_is_scored_once(laboratory):
+    scored = list(read_lines(laboratory.result(4, "launch-4").path / "scored"))
+    sampled = sum(
+        len(laboratory.result(4, str(case)).completions.read_text().splitlines())
+        // (2 if case.first_step_layout else 1)
+        for case in CASES
+        if case.ranks == 4
+    )
+    assert sum(call["samples"] for call in scored) == sampled
+    assert len({call["rank"] for call in scored}) > 1
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_every_rank_tears_down_and_no_log_has_a_warning(laboratory, count):
+    logs = laboratory.result(count, f"launch-{count}").logs
+    assert all(path.read_text().endswith("Process groups destroyed.\n") for path in logs.glob("*-rank-*.log"))
+    lines = {line for path in logs.iterdir() for line in path.read_text().splitlines()}
+    assert [line for line in lines if not line.startswith(("Case: ", "Rank ", "Process groups"))] == []

@@ -1,0 +1,1 @@
+"""Tiny models, throw-away projects, and faults to inject."""

@@ -1,0 +1,88 @@
+"""A folder with a config, data and a model, and ways to train on it in this process."""
+
+import json
+from pathlib import Path
+
+import yaml
+from safetensors.torch import load_file
+
+from grpo_core.config import load_config
+from grpo_core.files import read_lines
+from grpo_core.planning.pinning import pin_model
+from grpo_core.planning.planner import prepare_run
+from grpo_core.run_folder import RunFolder
+from grpo_core.trainer import build_trainer
+from grpo_core.world import World
+
+SUPPORT = Path(__file__).parent
+ROOT = SUPPORT.parent.parent
+GSM8K = ROOT.parent / "shared" / "gsm8k"
+
+
+class Project:
+    def __init__(self, path, model):
+        self.path, self.model, self.config_file = path, model, path / "job.yaml"
+        self.write_sums(6)
+        settings = {
+            "name": "tiny",
+            "model": str(model),
+            "data": {"train": "rows.jsonl", "holdout": 0, "max_prompt_tokens": 64},
+            "rewards": [f"{SUPPORT}/rewards.py:low_ids"],
+            "rollout": {"group_size": 4, "max_new_tokens": 12},
+            "train": {"steps": 2, "prompts_per_step": 2, "learning_rate": 1e-3},
+            "guard": {"retries": 0},
+        }
+        self.config_file.write_text(yaml.safe_dump(settings))
+
+    def write(self, name, text):
+        (self.path / name).write_text(text)
+        return self.path / name
+
+    def write_rows(self, rows, name="rows.jsonl"):
+        return self.write(name, "".join(json.dumps(row) + "\n" for row in rows))
+
+    def write_sums(self, count):
+        self.write_rows({"prompt": f"What is {3**n % 101} + {n}?", "solution": 3**n % 101 + n} for n in range(count))
+
+    def config(self, *overrides):
+        return load_config(self.config_file, overrides)
+
+    def run_folder(self, run="run"):
+        return RunFolder(self.path / run)
+
+    def prepare(self, *overrides, run="run"):
+        config, folder = self.config(*overrides), self.run_folder(run)
+        folder.create()
+        return prepare_run(folder, config, pin_model(config.model))
+
+    def trainer(self, *overrides, run="run"):
+        return build_trainer(self.run_folder(run), self.prepare(*overrides, run=run), World())
+
+    def train(self, *overrides, run="run"):
+        self.trainer(*overrides, run=run).train()
+        return self.run_folder(run)
+
+
+def metrics(run):
+    """Return the lines of `metrics.jsonl` without their timings."""
+    return [{key: v for key, v in line.items() if "second" not in key} for line in read_lines(run.metrics)]
+
+
+def tensors(folder):
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def fingerprint(run):
+    """Return all that must be the same, bit for bit, however often a run was interrupted."""
+    last = f"step-{metrics(run)[-1]['step']}"
+    stored = tensors(run.checkpoints / last) | tensors(run.optimizer / last)
+    assert stored
+    return metrics(run), run.completions.read_text(), {name: t.numpy().tobytes() for name, t in stored.items()}
+
+
+def record_gradients(optimizer, model):
+    """Return a list that gains the named gradients that the optimizer is given, at each of its steps."""
+    recorded = []
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    optimizer.register_step_pre_hook(lambda *_: recorded.append({n: w.grad.clone() for n, w in trained.items()}))
+    return recorded

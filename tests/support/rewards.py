@@ -1,0 +1,21 @@
+"""Rewards for a model that speaks noise."""
+
+import os
+from pathlib import Path
+
+from grpo_core.files import append_lines
+
+
+def low_ids(completion_ids):
+    """Varies within a group, depends on the sample alone, and can be learned."""
+    return [1 - sum(ids) / len(ids) / 72 for ids in completion_ids]
+
+
+def constant(completions):
+    return [0.1] * len(completions)
+
+
+def low_ids_counted(completion_ids):
+    if "SCORED" in os.environ:
+        append_lines(Path(os.environ["SCORED"]), [{"rank": os.environ["RANK"], "samples": len(completion_ids)}])
+    return low_ids(completion_ids)

@@ -1,0 +1,40 @@
+"""Running the light workers under a real supervisor."""
+
+import time
+
+import pytest
+
+from grpo_core.config import GuardSettings
+from grpo_core.run_folder import RunFolder
+from infra.diagnosis import StageFailed
+from infra.reporting import Reporter
+from infra.supervisor import Job, Supervisor
+
+
+class Notices(Reporter):
+    def __init__(self):
+        self.texts = []
+
+    def notice(self, text):
+        self.texts.append(text)
+
+
+class Supervised:
+    def __init__(self, folder, ranks=None, **guard):
+        self.folder, self.notices, self._ranks = RunFolder(folder / "run"), Notices(), ranks
+        self.folder.create()
+        self._supervisor = Supervisor(self.folder, GuardSettings(**{"retries": 0} | guard), self.notices)
+
+    def run(self, entry="steps", **arguments):
+        return self._supervisor.run(Job("train", f"tests.support.workers:{entry}", arguments, self._ranks))
+
+    def failure(self, entry="steps", **arguments):
+        with pytest.raises(StageFailed) as caught:
+            self.run(entry, **arguments)
+        return caught.value.failure
+
+    def attempts(self):
+        return len(list(self.folder.logs.glob("train-?.log")))
+
+    def seconds_since_the_fault(self):
+        return time.time() - float((self.folder.path / "fault-time").read_text())

@@ -1,0 +1,98 @@
+"""Random two-layer models and their tokenizer, with the traps of real ones built in.
+
+There are two stop tokens and one of them pads; the chat template writes BOS and so does the tokenizer; `ab` can be
+spelled with one token or two; and the output layer is larger than the tokenizer.
+"""
+
+import string
+
+import torch
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from grpo_core.objective import Sample
+from grpo_core.rollout.engine import Completion
+
+BOS, EOS, END_OF_TURN = 1, 2, 3
+STOP_IDS = frozenset({EOS, END_OF_TURN})
+TOKENS = ["<unk>", "<s>", "</s>", "<end>", *string.digits, *string.ascii_lowercase, "ab", *" \n+-=?.,:!#$%()*/<>'WQA"]
+VOCABULARY = 72
+TEMPLATE = (
+    "<s>{% for turn in messages %}{{ turn.role[0] }}:{{ turn.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+
+_WINDOW = {"sliding_window": 5}  # Shorter than any prompt or completion of the tests.
+_MIXED = _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+PACKABLE = {
+    "llama": {},
+    "mistral": _WINDOW,
+    "qwen2": _MIXED | {"use_sliding_window": True},
+    "qwen3": _MIXED | {"use_sliding_window": True},
+    "gemma": {},
+    "gemma2": _MIXED | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 6},
+    "gemma3_text": _MIXED | {"query_pre_attn_scalar": 6},
+}
+
+
+def tokenizer():
+    core = Tokenizer(models.BPE({token: i for i, token in enumerate(TOKENS)}, [("a", "b")], unk_token="<unk>"))
+    core.decoder = decoders.Fuse()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>"}
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, extra_special_tokens=["<end>"], chat_template=TEMPLATE, **special
+    )
+
+
+def config(architecture="llama", **changes):
+    settings = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+    settings |= {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 1024}
+    settings |= {"initializer_range": 0.1}
+    if architecture in PACKABLE:
+        settings |= {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 48, "attention_dropout": 0.1}
+    return AutoConfig.for_model(architecture, **settings | PACKABLE.get(architecture, {}) | changes)
+
+
+def model(architecture="llama", seed=0, **changes):
+    torch.manual_seed(seed)
+    built = AutoModelForCausalLM.from_config(config(architecture, **changes), attn_implementation="eager")
+    built.generation_config.eos_token_id = sorted(STOP_IDS)
+    return built.eval()
+
+
+def save(built, folder):
+    built.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def completion(token_ids, truncated=False):
+    return Completion(list(token_ids), [0.0] * len(token_ids), [True] * len(token_ids), truncated)
+
+
+def random_ids(length, seed):
+    return torch.randint(4, len(TOKENS), (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def samples(prompt_lengths=(9, 1, 6), completion_lengths=(7, 1, 12)):
+    """Return a group for each prompt length, with unequal lengths, advantages and weights."""
+    return [
+        Sample(tuple(random_ids(prompt, p)), completion(random_ids(length, 100 + 10 * p + c)), c - 0.7, 0.1 + p / 10)
+        for p, prompt in enumerate(prompt_lengths)
+        for c, length in enumerate(completion_lengths)
+    ]
+
+
+def plain_logprobs(built, prompt_ids, token_ids, temperature=1.0):
+    """The yardstick: one row through transformers' own forward pass, and a full softmax."""
+    logits = built(torch.tensor([[*prompt_ids, *token_ids]])).logits[0, len(prompt_ids) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(token_ids)), token_ids]
+
+
+def relative_error(actual, expected):
+    """Compare two dicts of tensors as two long vectors. A wrong scale shows as well as a wrong direction."""
+    assert actual.keys() == expected.keys()
+    actual, expected = (torch.cat([side[name].flatten().double() for name in expected]) for side in (actual, expected))
+    assert expected.norm() > 0
+    return ((actual - expected).norm() / expected.norm()).item()

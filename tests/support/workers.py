@@ -1,0 +1,47 @@
+"""Jobs for the supervisor that start in a moment. Under torchrun they meet in real collectives."""
+
+import os
+import time
+from pathlib import Path
+
+from grpo_core import errors, progress
+from tests.support import faults
+
+
+def steps(job, fault=None, rank=0, pause=0.0, marker=None):
+    """Take three steps. At the second, `rank` meets each of the faults, but only once if there is a `marker`."""
+    world = None
+    if "RANK" in os.environ:
+        from grpo_core.world import World
+
+        world = World.join(job.store, "cpu")
+    mine = int(os.environ.get("RANK", 0)) == rank
+    for step in (1, 2, 3):
+        progress.begin_step(step)
+        progress.phase("update")
+        if mine and step == 2 and not (marker and Path(marker).exists()):
+            if marker:
+                Path(marker).touch()
+            Path(job.path.parent.parent / "fault-time").write_text(str(time.time()))
+            for _ in range(int(pause / 0.2)):
+                time.sleep(0.2)
+                progress.tick()
+            for name in (fault or "").split():
+                getattr(faults, name)()
+        if world:
+            world.barrier()
+    return "done"
+
+
+def refuses(job, error):
+    raise getattr(errors, error)("the marked fault")
+
+
+def downloads(job, seconds):
+    """One long call of a library: no tick, only bytes."""
+    progress.phase("download")
+    with Path(os.devnull).open("wb", buffering=0) as sink:
+        for _ in range(int(seconds / 0.1)):
+            sink.write(bytes(100_000))
+            time.sleep(0.1)
+    return "done"
