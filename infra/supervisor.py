@@ -81,6 +81,8 @@ class Supervisor:
         if outcome == "out of time":
             return None
         failure = outcome
+        if outcome is None and child.status is None:
+            failure = Failure(step=watch.step, cause="the keeper of its processes was killed", kind="crash")
         if not isinstance(failure, Failure):
             text, oom_killed = log.read_text(errors="replace"), oom_kills() > kills_before
             failure = diagnose_exit(watch, child.status, text, under_torchrun=bool(job.ranks), oom_killed=oom_killed)

@@ -23,7 +23,7 @@ LENGTHS = [[12, 3, 8, 1], [7, 12, 2, 10]]  # Those of 12 are cut off.
 COMPLETIONS = [
     [
         tiny.completion(
-            tiny.random_ids(length - 1, 10 * group + length) + [5 if length == 12 else tiny.EOS], length == 12
+            [*tiny.random_ids(length - 1, 10 * group + length), 5 if length == 12 else tiny.EOS], length == 12
         )
         for length in lengths
     ]

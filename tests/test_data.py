@@ -122,7 +122,7 @@ def test_the_prompt_limit_counts_the_template(project):
     project.write_rows({"prompt": "x" * length, "solution": 1} for length in (18, 19))
     assert [len(row.token_ids) for _, row in prepared(project, "data.max_prompt_tokens=24")] == [24]
     assert project.prepare("data.max_prompt_tokens=24").data.overlong_rows == 1
-    with pytest.raises(InputError, match="rows.jsonl:2: the prompt has 25 tokens"):
+    with pytest.raises(InputError, match=r"rows.jsonl:2: the prompt has 25 tokens"):
         prepared(project, "data.max_prompt_tokens=24", "data.overlong=error")
     with pytest.raises(InputError, match="No training row is left"):
         project.prepare("data.max_prompt_tokens=5")

@@ -39,7 +39,7 @@ def test_narrowed_sampling_is_flagged(project):
 def test_sequence_parallelism_up_to_the_query_heads(project):
     model = tiny.config("qwen2", **QWEN_7B)
     assert plan_without_weights(project, model, "parallel.processes=8", "parallel.sequence=8").packed
-    with pytest.raises(InputError, match="only 28 query heads.* these sizes fit: 1, 2, 4, 8, 16"):
+    with pytest.raises(InputError, match=r"only 28 query heads.* these sizes fit: 1, 2, 4, 8, 16"):
         plan_without_weights(project, model, "parallel.processes=32", "parallel.sequence=32")
     with pytest.raises(InputError, match="needs a model that can be packed"):
         plan_without_weights(project, tiny.config("gpt2"), "parallel.processes=2", "parallel.sequence=2")

@@ -106,7 +106,7 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(project, capsys, f
 def test_a_later_format_is_refused(project, file):
     path = project.train().path / file
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
-    with pytest.raises(InputError, match="format version 99.*Upgrade"):
+    with pytest.raises(InputError, match=r"format version 99.*Upgrade"):
         project.prepare()
 
 

@@ -68,5 +68,5 @@ def test_a_bad_exit_is_reported_and_the_work_is_used(tmp_path, fault):
 
 
 def test_a_daemon_does_not_outlive_a_job_that_succeeds(tmp_path, processes):
-    assert Supervised(tmp_path).run(fault="leaves_a_daemon") == "done"
+    assert Supervised(tmp_path).run(fault="leaves_a_disguised_daemon") == "done"
     assert processes() == []

@@ -5,6 +5,7 @@ gradient's accumulation and reduction are float32 in every layout.
 """
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -54,6 +55,10 @@ def deepspeed_settings(config: Config, policy: Policy, world: World) -> dict[str
 
 
 def _start_engine(policy: Policy, settings: dict[str, Any], world: World, make_optimizer: Callable[[], Any]) -> Any:
+    # On a CPU it would compile a shared-memory extension, which needs a compiler and leaves files in /dev/shm.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # torch tells us about the collectives that DeepSpeed calls by their old names.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
     if settings["zero_optimization"]["stage"] < 3:
         place(policy, world.device, policy.compute.dtype)
@@ -103,6 +108,8 @@ class Zero:
     def step(self) -> float | None:
         with progress.waiting_for_peers():
             self._engine.step()
+        if self._skeleton is None:  # DeepSpeed links weights to moments when only its first group has any.
+            self._engine.optimizer._relink_hp_params_optimizer_state()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
 
     def whole_weight(self, weight: nn.Parameter) -> Tensor:

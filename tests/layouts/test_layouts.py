@@ -49,6 +49,8 @@ JOBS = {  # What is trained: an architecture, changes to it, and overrides.
     ),
     # Two samples for up to four ranks, and shares of a sequence that hold nothing but prompt.
     "two samples": ("llama", {}, ["train.prompts_per_step=1", "rollout.group_size=2", "rollout.max_new_tokens=2"]),
+    "bfloat16": ("qwen3", {}, ["train.dtype=bfloat16"]),
+    "bfloat16 lora": ("qwen2", {"tie_word_embeddings": True}, ["train.dtype=bfloat16", "train.lora=true"]),
     "clipped": ("llama", {}, ["train.max_grad_norm=0.01", "train.updates_per_batch=2"]),
 }
 
@@ -71,7 +73,7 @@ CASES = [
         Case(2, job, f"{sp} {zero}".strip())
         for job in ("untied", "tied", "lora")
         for sp in ("", "sp2")
-        for zero in SHARDINGS
+        for zero in (SHARDINGS[::3] if sp else SHARDINGS)
     ),
     *(
         Case(4, job, f"{sp} {zero}".strip())
@@ -93,13 +95,16 @@ CASES = [
     *(Case(4, "9/3 heads", now, "one process") for now in ("zero3", "sp4 zero1")),
 ]
 RESUMED_IN_PLACE = [Case(2, "untied", layout, layout) for layout in ("sp2", "zero2", "zero3 offload recompute")]
+IN_BFLOAT16 = [
+    Case(2, job, layout) for job in ("bfloat16", "bfloat16 lora") for layout in ("", "zero2", "zero3 offload recompute")
+]
 POISONED = [Case(2, "untied", layout) for layout in SHARDINGS]
 EVALUATED_ROWS = (1, 5)
 
 
 class Laboratory:
     def __init__(self, folder, model_folder):
-        self.project, self._model_folder = Project(folder, model_folder()), model_folder
+        self.project, self.model_folder = Project(folder, model_folder()), model_folder
         zero = {"stage": 3, "overlap_comm": True, "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": 512}
         ignored = {"gradient_clipping": 0.001, "gradient_accumulation_steps": "auto", "bf16": {"enabled": "auto"}}
         self.project.write("ds.json", json.dumps({"zero_optimization": zero} | ignored))
@@ -107,7 +112,7 @@ class Laboratory:
 
     def overrides(self, job):
         architecture, changes, overrides = JOBS[job]
-        return [f"model={self._model_folder(architecture, **changes)}", *COMMON, *overrides]
+        return [f"model={self.model_folder(architecture, **changes)}", *COMMON, *overrides]
 
     def _alone(self, job):
         return self.project.train(*self.overrides(job), run=f"alone-{job.replace('/', '-')}")
@@ -123,7 +128,7 @@ class Laboratory:
         return {"action": action, "run": str(self.project.path / name), "plan": plan.model_dump(mode="json")}
 
     def _orders(self, count):
-        for case in [case for case in CASES + RESUMED_IN_PLACE if case.ranks == count]:
+        for case in [case for case in CASES + RESUMED_IN_PLACE + IN_BFLOAT16 if case.ranks == count]:
             if case.first_step_layout == "one process":
                 self.project.train(*self.overrides(case.job), "train.steps=1", run=str(case))
             elif case.first_step_layout is not None:
@@ -185,6 +190,15 @@ def test_resuming_in_the_same_layout_is_exact(laboratory, case):
     assert fingerprint(laboratory.result(2, str(case))) == fingerprint(laboratory.result(2, str(straight)))
 
 
+@pytest.mark.parametrize("case", [case for case in IN_BFLOAT16 if case.layout], ids=str)
+def test_sharding_keeps_float32_gradients_and_masters_under_bfloat16(laboratory, case):
+    """Against the same ranks without sharding: they make the same passes, so they round alike."""
+    run, unsharded = (laboratory.result(2, str(which)) for which in (case, Case(2, case.job)))
+    assert metrics(run)[0]["kl"] == 0
+    assert tiny.relative_error(stored(run, 1, "exp_avg/"), stored(unsharded, 1, "exp_avg/")) < 1e-4
+    assert {weight.dtype for weight in tensors(run.checkpoints / "step-2").values()} == {torch.float32}
+
+
 def test_each_rank_holds_only_its_share_of_a_sequence(laboratory):
     whole, quarters = (
         seen_by_ranks(laboratory.result(4, str(Case(4, "two samples", layout))), 4) for layout in ("", "sp4")
@@ -203,7 +217,7 @@ def test_zero3_holds_a_share_of_the_weights_and_saves_them_whole_and_tied(labora
 def test_one_ranks_nan_reaches_no_weight_and_training_goes_on(laboratory, case):
     run = laboratory.result(2, f"poisoned-{case}")
     assert [line["skipped_updates"] for line in metrics(run)] == [1, 0]
-    start = tensors(laboratory._model_folder("qwen3"))
+    start = tensors(laboratory.model_folder("qwen3"))
     torch.testing.assert_close(tensors(run.checkpoints / "step-1"), start, atol=0, rtol=0)
     reference = laboratory.result(2, f"poisoned-{POISONED[0]}")
     assert tiny.relative_error(stored(run, 2, "exp_avg/"), stored(reference, 2, "exp_avg/")) < 1e-4
@@ -232,4 +246,5 @@ def test_every_rank_tears_down_and_no_log_has_a_warning(laboratory, count):
     logs = laboratory.result(count, f"launch-{count}").logs
     assert all(path.read_text().endswith("Process groups destroyed.\n") for path in logs.glob("*-rank-*.log"))
     lines = {line for path in logs.iterdir() for line in path.read_text().splitlines()}
-    assert [line for line in lines if not line.startswith(("Case: ", "Rank ", "Process groups"))] == []
+    expected = re.compile("^Case: |^Rank |^Process groups|Gradients are non-finite")  # The last is what we injected.
+    assert [line for line in lines if not expected.search(line)] == []

@@ -9,6 +9,8 @@ import sys
 import threading
 import time
 
+import psutil
+
 _STUBBORN = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); print(flush=True); time.sleep(600)"
 
 
@@ -49,6 +51,16 @@ def is_stopped():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
+def kills_torchrun():
+    os.kill(os.getppid(), signal.SIGKILL)
+    time.sleep(3600)
+
+
+def kills_the_keeper():
+    os.kill(psutil.Process().parent().ppid(), signal.SIGKILL)
+    time.sleep(3600)
+
+
 def runs_out_of_memory():
     raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
@@ -65,9 +77,12 @@ def aborts_at_exit():
     atexit.register(os.abort)
 
 
-def leaves_a_daemon():
-    """Its parent is gone, its session and environment are its own, and it ignores SIGTERM."""
-    environment = {name: value for name, value in os.environ.items() if name.startswith("GRPO_TEST")}
+def leaves_a_disguised_daemon():
+    leaves_a_daemon({name: value for name, value in os.environ.items() if name.startswith("GRPO_TEST")})
+
+
+def leaves_a_daemon(environment=None):
+    """Its parent is gone, its session is its own, and it ignores SIGTERM."""
     command = ["/bin/sh", "-c", '"$0" -c "$1" &', sys.executable, _STUBBORN]
     shell = subprocess.Popen(command, env=environment, start_new_session=True, stdout=subprocess.PIPE)
     shell.stdout.readline()

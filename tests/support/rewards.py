@@ -19,3 +19,7 @@ def low_ids_counted(completion_ids):
     if "SCORED" in os.environ:
         append_lines(Path(os.environ["SCORED"]), [{"rank": os.environ["RANK"], "samples": len(completion_ids)}])
     return low_ids(completion_ids)
+
+
+def digits(completions):
+    return [sum(map(str.isdigit, completion)) / 12 for completion in completions]

@@ -1,0 +1,75 @@
+"""Faults in the real trainer, under torchrun."""
+
+import pytest
+
+from grpo_core.checkpoints import Checkpoints
+from grpo_core.files import read_json
+from infra.diagnosis import StageFailed
+from infra.reporting import Reporter
+from infra.run import open_run
+from tests.support import tiny
+from tests.support.project import fingerprint, metrics, tensors
+
+pytestmark = [pytest.mark.guards, pytest.mark.usefixtures("processes")]
+
+
+def train_guarded(project, *overrides, run="run"):
+    plan = project.prepare(*overrides, run=run)
+    with open_run(plan.config, project.path / run, Reporter()) as this:
+        this.train(plan, this.start_rollout(plan))
+    return this
+
+
+def test_a_run_that_meets_one_fault_after_another_equals_a_clean_one(project, sabotage):
+    """The layout of the report that this project answers: sequence parallelism, and ZeRO-3 with offload."""
+    settings = [
+        *("parallel.processes=2", "parallel.sequence=2", "parallel.sharding=zero3", "parallel.offload=true"),
+        *("train.steps=6", "train.save_every=1", "train.keep_checkpoints=1", "train.beta=0.1", "train.warmup_steps=4"),
+        *("guard.retries=4", "guard.stall_seconds=8"),
+    ]
+    clean = train_guarded(project, *settings, run="clean")
+    assert not any("stage failed" in notice for notice in clean.result.notices)
+
+    sabotage("is_killed", step=2, place="save", rank=1)
+    sabotage("sleeps", step=3, place="all-to-all", rank=1)
+    sabotage("is_stopped", step=4, place="all-to-all", rank=0)
+    sabotage("raises", step=5, place="update", rank=1)
+    sabotage("blocks_exit", step=6, place="update", rank=1)
+    run = train_guarded(project, *settings)
+    killed, asleep, stopped, raised, blocked = run.result.notices[-5:]
+    assert "rank 1, step 2, phase save: rank 1 was killed by SIGKILL" in killed
+    assert "rank 1, step 3, phase update: rank 1 stalled" in asleep
+    assert "rank 0, step 4, phase update: rank 0 stalled" in stopped
+    assert "rank 1, step 5, phase update: ValueError: the marked fault" in raised
+    assert "Teardown failed" in blocked
+    assert "link between them" not in asleep
+    assert fingerprint(run.folder) == fingerprint(clean.folder)
+    assert Checkpoints(run.folder).steps() == [6]
+
+
+def test_running_out_of_memory_shrinks_the_passes_and_not_the_update(project, sabotage):
+    settings = "train.steps=1", "guard.retries=1"
+    sabotage("runs_out_of_memory", step=1, place="update")
+    run, clean = train_guarded(project, *settings), project.train(*settings, run="clean")
+    tokens = int(run.result.notices[-1].partition("micro_batch_tokens=")[2].split()[0])
+    assert 0 < tokens < metrics(clean)[0]["completion_tokens"]
+    moments = [tensors(folder.optimizer / "step-1") for folder in (run.folder, clean)]
+    assert tiny.relative_error(*moments) < 1e-5
+
+
+def test_a_full_disk_is_not_retried_and_loses_no_checkpoint(project, sabotage):
+    settings = "train.save_every=1", "train.keep_checkpoints=1", "guard.retries=2"
+    sabotage("fills_the_disk", step=2, place="save")
+    with pytest.raises(StageFailed, match="The disk is full"):
+        train_guarded(project, *settings)
+    assert Checkpoints(project.run_folder()).steps() == [1]
+    assert fingerprint(project.train(*settings)) == fingerprint(project.train(*settings, run="clean"))
+
+
+def test_a_reward_that_hangs_is_cut_off_and_named(project, sabotage):
+    sabotage("spins", step=2, place="reward", rank=1)
+    with pytest.raises(StageFailed):
+        train_guarded(project, "parallel.processes=2", "guard.stall_seconds=5", "data.shuffle=false")
+    failure = read_json(project.run_folder().failure)
+    assert [failure[key] for key in ("stage", "rank", "step", "phase")] == ["train", 1, 2, "score"]
+    assert failure["cause"].endswith(f"in the reward reward on {project.path}/rows.jsonl:4")

@@ -1,0 +1,53 @@
+"""A reward file that also plants faults in the real trainer, which therefore needs no hook for tests.
+
+SABOTAGE names a folder of JSON files, each `{"rank": 1, "step": 2, "place": "save", "faults": "is_killed"}`. A fault
+removes its file, and so strikes once.
+"""
+
+import functools
+import json
+import os
+from pathlib import Path
+
+from grpo_core import progress
+from tests.support import faults
+from tests.support.rewards import low_ids
+
+
+def strike(place):
+    here = {"rank": int(os.environ.get("RANK", -1)), "step": progress._pulse.step, "place": place}
+    for file in sorted(Path(os.environ["SABOTAGE"]).glob("*.json")):
+        try:
+            planned = json.loads(file.read_text())
+        except FileNotFoundError:
+            continue
+        if here.items() <= planned.items():
+            file.unlink()
+            for name in planned["faults"].split():
+                getattr(faults, name)()
+
+
+def reward(completion_ids):
+    strike("reward")
+    return low_ids(completion_ids)
+
+
+def plant(owner, name, place):
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def sabotaged(*arguments, **keywords):
+        strike(place)
+        return original(*arguments, **keywords)
+
+    setattr(owner, name, sabotaged)
+
+
+if "RANK" in os.environ:
+    import torch.distributed
+
+    from grpo_core import learner, saving
+
+    plant(torch.distributed, "all_to_all_single", "all-to-all")
+    plant(learner, "token_losses", "update")
+    plant(saving.Saver, "_moments", "save")  # After the weights are written.
