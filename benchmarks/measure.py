@@ -1,35 +1,40 @@
-"""What the benchmarks share: fresh processes, peak memory, and random models of a given shape."""
+"""What the benchmarks share: fresh processes, and readings of memory."""
 
-import json
 import os
 import re
-import subprocess
-import sys
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from infra.environment import child_environment
+from grpo_core.config import GuardSettings
+from grpo_core.run_folder import RunFolder
+from infra.diagnosis import StageFailed
+from infra.reporting import Reporter
+from infra.supervisor import Job, Supervisor
 
-_MARK = "MEASURED "
-MIB = 2**20
-
-
-def in_fresh_process(module: str, arguments: list[str], ranks: int = 0, more: Mapping[str, str] = {}) -> list[Any]:
-    """Run a benchmark's worker in the environment of a real run, and return what its ranks reported."""
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    root = str(Path(__file__).parent.parent)
-    environment = child_environment(ranks or 1) | dict(more)
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [root, environment.get("PYTHONPATH")]))
-    command = [sys.executable, *(launcher if ranks else []), "-m", module, *arguments]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{' '.join(command)} failed:\n{done.stdout[-3000:]}\n{done.stderr[-6000:]}")
-    return [json.loads(line) for line in re.findall(f"{_MARK}(.*)", done.stdout)]
+MIB, GIB = 2**20, 2**30
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 
 
-def report(**values: Any) -> None:
-    os.write(1, f"{_MARK}{json.dumps(values)}\n".encode())
+@contextmanager
+def fresh_processes(environment: Mapping[str, str] = ON_CPU) -> Iterator[tuple[Callable[..., Any], Path]]:
+    """Yield a function that runs `module:function` as a run's stages are run, and the folder of its logs."""
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")]))
+    with tempfile.TemporaryDirectory() as folder:
+        run = RunFolder(Path(folder))
+        run.create()
+        # A peer's trainer reports no progress.
+        supervisor = Supervisor(run, GuardSettings(stall_seconds=7200, retries=0), Reporter())
+
+        def call(entry: str, ranks: int | None = None, **arguments: Any) -> Any:
+            try:
+                return supervisor.run(Job("benchmark", entry, arguments, ranks, {**environment, "PYTHONPATH": path}))
+            except StageFailed as error:
+                raise SystemExit(f"{Path(str(error.failure.log)).read_text()[-6000:]}\n{error}") from None
+
+        yield call, run.logs
 
 
 def memory_bytes(field: str) -> int:

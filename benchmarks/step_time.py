@@ -5,15 +5,15 @@ Each side runs in a fresh process with the same environment. The first step warm
 
 import argparse
 import json
-import statistics
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 from benchmarks import workloads
-from benchmarks.measure import in_fresh_process, memory_bytes, report
+from benchmarks.measure import GIB, fresh_processes, memory_bytes
 from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, WORKLOADS, Workload
+from grpo_core.jobs import JobFolder
 
 
 def time_ours(workload: Workload, rows: list[dict[str, Any]], model: str, steps: int, folder: Path) -> list[float]:
@@ -81,45 +81,33 @@ def time_trl(workload: Workload, rows: list[dict[str, Any]], model: str, steps: 
     return ends
 
 
-def main() -> None:
+def work(job: JobFolder, side: str, name: str, gsm8k: str, model: str, steps: int) -> tuple[float, int]:
+    workload = WORKLOADS[name]
+    rows = workloads.rows(name, (steps + 1) * workload.prompts_per_step, Path(gsm8k))
+    with tempfile.TemporaryDirectory() as folder:
+        ends = (time_ours if side == "ours" else time_trl)(workload, rows, model, steps + 1, Path(folder))
+    return (ends[-1] - ends[1]) / steps, memory_bytes("VmHWM")
+
+
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--gsm8k", type=Path, default=Path("gsm8k/train.jsonl"), help="GSM8K's training problems")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps")
     parser.add_argument("--model", default=workloads.MODEL)
-    parser.add_argument("--worker", choices=["ours", "trl"], help=argparse.SUPPRESS)
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if options.workloads != ["sums"] and not options.gsm8k.is_file():
         parser.error(f"{options.gsm8k} does not exist. Give --gsm8k, or only --workloads sums.")
-    if options.worker:
-        return _work(options)
 
     print(f"{'workload':<10}{'TRL s/step':>12}{'ours s/step':>13}{'ratio':>8}{'TRL GiB':>10}{'ours GiB':>10}")
+    job = {"gsm8k": str(options.gsm8k), "model": options.model, "steps": options.steps}
     for name in options.workloads:
-        arguments = [
-            f"--workloads={name}",
-            f"--gsm8k={options.gsm8k}",
-            f"--steps={options.steps}",
-            f"--model={options.model}",
-        ]
-        (trl,), (ours,) = (
-            in_fresh_process(
-                "benchmarks.step_time", [*arguments, f"--worker={side}"], more={"CUDA_VISIBLE_DEVICES": ""}
+        with fresh_processes() as (call, _):
+            (theirs, their_peak), (ours, our_peak) = (
+                call("benchmarks.step_time:work", side=side, name=name, **job) for side in ("trl", "ours")
             )
-            for side in ("trl", "ours")
-        )
-        times = f"{trl['seconds']:>12.1f}{ours['seconds']:>13.1f}{trl['seconds'] / ours['seconds']:>7.1f}x"
-        print(f"{name:<10}{times}{trl['peak'] / 2**30:>10.1f}{ours['peak'] / 2**30:>10.1f}", flush=True)
-
-
-def _work(options: argparse.Namespace) -> None:
-    (name,), steps = options.workloads, options.steps + 1
-    workload = WORKLOADS[name]
-    rows = workloads.rows(name, steps * workload.prompts_per_step, options.gsm8k)
-    with tempfile.TemporaryDirectory() as folder:
-        ends = (time_ours if options.worker == "ours" else time_trl)(workload, rows, options.model, steps, Path(folder))
-    seconds = statistics.fmean(ends[index] - ends[index - 1] for index in range(2, len(ends)))
-    report(seconds=seconds, peak=memory_bytes("VmHWM"))
+        times = f"{theirs:>12.1f}{ours:>13.1f}{theirs / ours:>7.1f}x"
+        print(f"{name:<10}{times}{their_peak / GIB:>10.1f}{our_peak / GIB:>10.1f}", flush=True)
 
 
 if __name__ == "__main__":

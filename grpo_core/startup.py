@@ -4,20 +4,21 @@ import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
     """Import torch and transformers inside this."""
     gc.disable()  # Imports make a great many objects and almost no garbage.
-    if "sklearn" not in sys.modules:
-        # MLflow brings scikit-learn, and transformers then imports it for assisted generation, which we never use.
-        # transformers remembers this answer. Users' rewards can still import it.
-        from transformers.utils import is_sklearn_available
-
-        sys.modules["sklearn"] = None  # type: ignore[assignment]
-        is_sklearn_available()
-        del sys.modules["sklearn"]
+    for package in ("sklearn", "scipy"):
+        # transformers imports these, if it finds them, for assisted generation and object detection. It remembers
+        # that it did not, and users' rewards can still import them.
+        if package not in sys.modules:
+            is_available = getattr(import_module("transformers.utils"), f"is_{package}_available")
+            sys.modules[package] = None  # type: ignore[assignment]
+            is_available()
+            del sys.modules[package]
     try:
         yield
     finally:

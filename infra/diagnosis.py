@@ -115,10 +115,13 @@ def diagnose_stall(watch: JobWatch, job: JobFolder) -> Failure:
         return _failure_of(watch.unstarted[0], "stall", f"the process stalled before it started: {silence}")
     stacks = collect_stacks(watch, job)
 
+    def in_collective(rank: ProcessWatch) -> bool:
+        main_thread = stacks[rank.rank].rpartition("hread 0x")[2]
+        return bool(_INSIDE_A_COLLECTIVE.search(main_thread))
+
     def innocence(rank: ProcessWatch) -> tuple[object, ...]:
         assert rank.pulse is not None
-        in_collective = bool(_INSIDE_A_COLLECTIVE.search(stacks[rank.rank].rpartition("hread 0x")[2]))
-        return not rank.is_stopped, rank.is_waiting, in_collective, rank.pulse.meetings, -rank.silent_seconds
+        return not rank.is_stopped, rank.is_waiting, in_collective(rank), rank.pulse.meetings, -rank.silent_seconds
 
     stuck = min(watch.ranks, key=innocence)
     assert stuck.pulse is not None
@@ -127,7 +130,7 @@ def diagnose_stall(watch: JobWatch, job: JobFolder) -> Failure:
         cause += f" in {stuck.pulse.detail}"
     if stuck.is_stopped:
         cause += "; the process is stopped (SIGSTOP or a debugger)"
-    elif stuck.is_waiting and len(watch.ranks) > 1:
+    elif stuck.is_waiting and in_collective(stuck) and len(watch.ranks) > 1:
         cause += "; every rank is waiting for the others, which points to a device or the link between them"
     return _failure_of(stuck, "stall", cause, stacks[stuck.rank] or None)
 

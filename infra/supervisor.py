@@ -51,7 +51,7 @@ class Supervisor:
                 stop_request.check()
                 if not retries_left or error.failure.kind in ("input", "fatal"):
                     raise
-                self._reporter.notice(f"{error} Trying again ({retries_left - 1} more after this).")
+                self._reporter.notice(f"{str(error).rstrip('.')}. Trying again ({retries_left - 1} more after this).")
                 job = on_retry(job, error.failure)
 
     def _attempt(self, job: Job) -> Any:

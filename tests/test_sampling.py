@@ -59,6 +59,18 @@ def test_each_prompt_is_computed_once_and_finished_samples_leave_the_batch():
     assert sum(tokens) == 9 + 1 + 4 + sum(len(completion.token_ids) - 1 for completion in completions)
 
 
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_an_opening_that_prompts_share_is_computed_once(architecture):
+    model, tokens, opening = tiny.model(architecture), [], tiny.random_ids(8, seed=0)
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].numel()))
+    prompts = [(*opening, 5, 6, 7), (*opening, 9), tuple(opening)]
+    completions = generate(model, [Request(prompt, 0) for prompt in prompts], Sampling(6, NEVER_STOP))
+    assert tokens[0] == 7 + 4 + 2 + 1
+    for prompt, completion in zip(prompts, completions, strict=True):
+        expected = tiny.plain_logprobs(tiny.model(architecture), prompt, completion.token_ids)
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
 def test_temperature_divides_the_logits():
     streams = [np.random.default_rng(0)]
     tokens, logprobs = choose_tokens(torch.tensor([[2.0, 1, 0]]), streams, Sampling(1, NEVER_STOP, 0.5, top_k=1))

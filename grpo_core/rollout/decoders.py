@@ -9,8 +9,9 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
 from grpo_core.policy.attention import PackedAttention
-from grpo_core.policy.backends import Backend, Rule, Segment
+from grpo_core.policy.backends import Backend, Rule
 from grpo_core.policy.models import last_logits_only
+from grpo_core.policy.packing import PackedSequence
 
 Prompt = tuple[int, ...]
 
@@ -67,10 +68,20 @@ class SharedPromptDecoder:
         return torch.tensor(values, dtype=torch.long, device=self._model.device)
 
     def _prefill(self, indices: range) -> Tensor:
+        """Prompts tend to open alike, with a template and a system message. That opening is computed once too."""
         prompts = [self._prompts[index] for index in indices]
+        opening = _common_opening(prompts)
+        sequence, places, ends = PackedSequence(), [], []
+        if opening:
+            sequence.add(prompts[0][:opening], 0)
+        for prompt in prompts:
+            start = len(sequence.token_ids)
+            sequence.add(prompt[opening:], opening, prompt=0 if opening else None)
+            places += [*range(opening), *range(start, len(sequence.token_ids))]
+            ends.append(places[-1])
+        packed = PackedAttention(sequence.segments, self._backend, self._model.device)
         owners = self._tensor([index for index in indices for _ in self._prompts[index]])
-        positions = self._tensor([position for prompt in prompts for position in range(len(prompt))])
-        packed = PackedAttention([Segment(len(prompt)) for prompt in prompts], self._backend, self._model.device)
+        positions, sources = self._tensor(sequence.positions), self._tensor(places)
 
         def attend_and_store(layer: int, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
             if layer not in self._prompt_cache:
@@ -78,14 +89,14 @@ class SharedPromptDecoder:
                 self._prompt_cache[layer] = key.new_zeros(2, len(self._prompts), heads, self._longest, width)
                 self._own_cache[layer] = key.new_empty(2, len(self._prompt_of), heads, self._max_new_tokens, width)
             for cache, states in zip(self._prompt_cache[layer], (key, value), strict=True):
-                cache[owners, :, positions] = states[0].transpose(0, 1)
+                cache[owners, :, positions[sources]] = states[0].transpose(0, 1)[sources]
             return packed(layer, query, key, value, rule)
 
         return self._model(
-            self._tensor([token for prompt in prompts for token in prompt])[None],
+            self._tensor(sequence.token_ids)[None],
             position_ids=positions[None],
             use_cache=False,
-            logits_to_keep=self._lengths[indices.start : indices.stop].cumsum(0) - 1,
+            logits_to_keep=self._tensor(ends),
             attend=attend_and_store,
         ).logits[0]
 
@@ -128,6 +139,14 @@ class SharedPromptDecoder:
                 hidden |= in_own[:, -1:] - torch.cat([in_prompt, in_own], dim=-1) >= window
             self._hidden[window] = hidden[:, None, None]
         return self._hidden[window]
+
+
+def _common_opening(prompts: Sequence[Prompt]) -> int:
+    """Return how many tokens two or more prompts begin with, leaving each at least one of its own."""
+    if len(prompts) < 2:
+        return 0
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda tokens: len(set(tokens)) == 1, columns))
 
 
 class PlainDecoder:

@@ -1,6 +1,6 @@
 """Faster linear layers for decoding on a CPU.
 
-With a few dozen rows, the CPU's BLAS computes `weight @ rows.T` about twice as fast as `rows @ weight.T`.
+With few rows, MKL computes `weight @ rows.T` up to twice as fast as `rows @ weight.T`.
 """
 
 import functools

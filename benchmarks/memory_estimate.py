@@ -1,0 +1,50 @@
+"""What `grpo plan` estimates, beside a real run's peak memory on Linux: `python -m benchmarks.memory_estimate`."""
+
+import argparse
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks import workloads
+from benchmarks.measure import GIB, fresh_processes, memory_bytes
+from grpo_core import entries
+from grpo_core.config import load_config
+from grpo_core.jobs import JobFolder
+from grpo_core.planning.pinning import pin_model
+from grpo_core.run_folder import RunFolder
+
+DEMO = Path(__file__).parent.parent / "examples" / "sums.yaml"
+JOB = ("train.steps=2", "train.prompts_per_step=2", f"rewards={workloads.__file__}:varied")
+LAYOUTS = (
+    "train.beta=0",
+    "train.lora=true train.gradient_checkpointing=true",
+    "parallel.processes=2 parallel.sharding=zero2 train.beta=0.1",
+    "parallel.processes=2 parallel.sequence=2 parallel.sharding=zero3",
+)
+
+
+def work(job: JobFolder, run: str, plan: dict[str, Any]) -> int:
+    entries.train(job, run, plan)
+    return memory_bytes("VmHWM")
+
+
+def main() -> None:
+    from grpo_core.planning.planner import prepare_run
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "layouts", nargs="*", default=LAYOUTS, help="overrides of the demo, one quoted set for each run"
+    )
+    print(f"{'estimate':>9}{'peak':>7}{'error':>8}  (GiB on rank 0)")
+    for layout in parser.parse_args().layouts:
+        config = load_config(DEMO, [*JOB, *layout.split()])
+        with tempfile.TemporaryDirectory() as folder, fresh_processes() as (call, _):
+            plan = prepare_run(RunFolder(Path(folder)), config, pin_model(config.model))
+            ranks, stored = config.parallel.processes, plan.model_dump(mode="json")
+            peak = call("benchmarks.memory_estimate:work", ranks, run=folder, plan=stored)
+        estimate = plan.memory.peak
+        print(f"{estimate / GIB:>9.2f}{peak / GIB:>7.2f}{estimate / peak - 1:>+8.0%}  {layout}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

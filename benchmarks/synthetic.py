@@ -1,0 +1,52 @@
+"""Random models of a given shape, random samples, and the real learner on them. Nothing is downloaded."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from grpo_core.config import Config
+from grpo_core.learner import Learner
+from grpo_core.objective import Sample
+from grpo_core.planning.plan import ModelSource
+from grpo_core.policy.assembly import assemble
+from grpo_core.policy.compute import Compute
+from grpo_core.rollout.engine import Completion
+from grpo_core.world import World
+
+
+def shape(hidden: int, intermediate: int, layers: int, heads: tuple[int, int, int], vocabulary: int) -> dict[str, Any]:
+    """`heads` is the number of query heads, the number of key heads, and their width."""
+    sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "num_hidden_layers": layers}
+    sizes |= dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True))
+    return sizes | {"vocab_size": vocabulary, "max_position_embeddings": 32_768}
+
+
+def save_model(folder: Path, architecture: str, settings: dict[str, Any], device: torch.device) -> int:
+    """Save a random model in bfloat16, as published ones are, and return its number of parameters."""
+    torch.manual_seed(0)
+    with device:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings), dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    return model.num_parameters()
+
+
+def learner(model: Path, compute: Compute, world: World, *, recompute: bool = False, **settings: Any) -> Learner:
+    unused = {"name": "benchmark", "data": {"train": "none"}, "rewards": "none"}
+    config = Config.model_validate({"model": str(model), **unused, **settings})
+    models = assemble(config, ModelSource(name=str(model)), None, compute, world, recompute=recompute)
+    return Learner(models, config.train, world)
+
+
+def group(prompt_length: int, completion_lengths: list[int], vocabulary: int) -> list[Sample]:
+    generator = torch.Generator().manual_seed(0)
+    prompt, *completions = (
+        torch.randint(vocabulary, (length,), generator=generator).tolist()
+        for length in (prompt_length, *completion_lengths)
+    )
+    weight = 1 / sum(completion_lengths)
+    return [
+        Sample(tuple(prompt), Completion(ids, [0.0] * len(ids), [True] * len(ids), False), (-1.0) ** index, weight)
+        for index, ids in enumerate(completions)
+    ]

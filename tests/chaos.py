@@ -1,0 +1,119 @@
+"""A seeded soak: `make chaos`. It kills, freezes and interrupts a real two-rank run, start-up and saving included.
+
+The seed decides each fault, its victim and the kind of moment. The run must neither hang nor leave a process, and must
+end with the logs and weights of a clean run, bit for bit.
+"""
+
+import argparse
+import os
+import random
+import signal
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from grpo_core.checkpoints import Checkpoints
+from grpo_core.progress import Pulse
+from tests.support import tiny
+from tests.support.processes import PATIENCE, finish, nothing_left_behind, start, wait_for
+from tests.support.project import Project, fingerprint, metrics
+
+SETTINGS = (
+    *("--run-dir=run", "parallel.processes=2", "parallel.sequence=2", "train.beta=0.1", "train.learning_rate=1e-4"),
+    *("train.save_every=2", "train.keep_checkpoints=1", "guard.retries=1000", "guard.stall_seconds=4"),
+)
+FAULTS = [
+    *[("rank", signal.SIGKILL)] * 4,
+    *[("rank", signal.SIGSTOP)] * 2,
+    *[("rank", signal.SIGTERM), ("torchrun", signal.SIGKILL), ("keeper", signal.SIGKILL)],
+    *[("flow", signal.SIGKILL), ("flow", signal.SIGTERM)],
+]
+MOMENTS = ["start-up", "step", "save"]
+GONE_SECONDS = 10
+
+
+class Soak:
+    def __init__(self, project, running, seed):
+        self.project, self.running, self.random = project, running, random.Random(seed)
+        self.run, self.flow, self.struck = project.run_folder(), None, set()
+
+    def strike(self):
+        (victim, number), moment = self.random.choice(FAULTS), self.random.choice(MOMENTS)
+        rank, delay = self.random.randrange(2), self.random.random()
+        if self.flow is None:
+            self.flow = start(
+                "train", self.project.config_file, *SETTINGS, "train.steps=1000000", cwd=self.project.path
+            )
+        pulse_file = wait_for(lambda: self._pulse_of_a_new_attempt(rank))
+        self.struck.add(pulse_file.parent)
+        process = psutil.Process(self._wait_for_phase(pulse_file, None).pid)
+        if moment != "start-up":
+            self._wait_for_phase(pulse_file, "save" if moment == "save" else "sample")
+        time.sleep(delay * {"start-up": 8, "step": 1, "save": 0.02}[moment])
+
+        torchrun, keeper, flow = process.parents()[:3]
+        attempt = [keeper, *keeper.children(recursive=True)]
+        {"rank": process, "torchrun": torchrun, "keeper": keeper, "flow": flow}[victim].send_signal(number)
+        if victim == "flow":
+            assert finish(self.flow).returncode == (-number if number == signal.SIGKILL else 128 + number)
+            self.flow = None
+            wait_for(lambda: not self.running(), GONE_SECONDS)
+        else:  # A stall in start-up gets ten seconds more, for the silent stretches of imports.
+            limit = 4 + 15 if number == signal.SIGSTOP else GONE_SECONDS
+            wait_for(lambda: not set(attempt) & set(self.running()), limit)
+        return f"{signal.Signals(number).name} to {victim}", moment
+
+    def finish(self):
+        """Stop the endless run, then resume it to a fixed step."""
+        if self.flow:
+            self.flow.terminate()
+            assert finish(self.flow).returncode == 143
+        steps = f"train.steps={max(Checkpoints(self.run).steps(), default=0) + 3}"
+        for folder in ("run", "clean"):
+            process = start(
+                "train", self.project.config_file, *SETTINGS, steps, f"--run-dir={folder}", cwd=self.project.path
+            )
+            assert (done := finish(process)).returncode == 0, done.stderr
+        assert fingerprint(self.run) == fingerprint(self.project.run_folder("clean"))
+
+    def _pulse_of_a_new_attempt(self, rank):
+        assert self.flow.poll() is None, finish(self.flow)
+        with suppress(FileNotFoundError):
+            pulses = self.run.scratch.glob(f"train-*/rank-{rank}.pulse")
+            return next((path for path in pulses if path.parent not in self.struck), None)
+
+    def _wait_for_phase(self, pulse_file, phase):
+        deadline = time.monotonic() + PATIENCE
+        while not ((pulse := Pulse.read(pulse_file)) and phase in (None, pulse.phase)):
+            assert time.monotonic() < deadline, f"the phase {phase} never came"
+            time.sleep(0.005)
+        return pulse
+
+
+def soak(folder, faults, seed):
+    project, counts = Project(folder, tiny.save(tiny.model(), folder / "model")), Counter()
+    with nothing_left_behind() as running:
+        run = Soak(project, running, seed)
+        for number in range(1, faults + 1):
+            fault, moment = run.strike()
+            counts.update([fault, f"in {moment}"])
+            print(f"{number:>3}  {fault} in {moment}; saved: {Checkpoints(run.run).steps()}", flush=True)
+        run.finish()
+    print(f"{faults} faults: no hang, no process left, and step {len(metrics(run.run))} equals the clean run's.")
+    print(", ".join(f"{count} {name}" for name, count in sorted(counts.items())))
+    return counts
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    folder = Path(tempfile.mkdtemp(prefix="grpo-chaos-"))
+    print(f"The runs are kept in {folder}")
+    soak(folder, options.faults, options.seed)
