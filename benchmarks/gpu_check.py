@@ -127,7 +127,8 @@ def findings(device: torch.device, folder: Path) -> Iterator[Finding]:
     for architecture, settings in GRADIENT_MODELS.items():
         yield from check_model(folder / architecture, architecture, settings if on_gpu else settings | TINY, device)
     yield check_teardown(device)
-    yield measure_training(folder / "timed", *((QWEN3_600M, 16_384) if on_gpu else (TINY, 256)), device)
+    settings, tokens = (QWEN3_600M, 16_384) if on_gpu else (TINY, 256)
+    yield measure_training(folder / "timed", settings, tokens, device)
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -51,7 +51,7 @@ def passing_memory(results: dict[str, int], name: str) -> Iterator[None]:
 
 def work(job: JobFolder, folder: str, tokens: int) -> dict[str, int]:
     world, long, large = World.join(job.store, "cpu"), Path(folder, "long"), Path(folder, "large")
-    results = {}
+    results: dict[str, int] = {}
     if world.is_leader:
         results |= {
             "short": activation_bytes(long, tokens // 10, World()),

@@ -7,9 +7,13 @@ import torch
 from grpo_core import evaluation
 from grpo_core.files import append_lines
 from grpo_core.planning.plan import Plan
+from grpo_core.policy.backends import sdpa
+from grpo_core.policy.compute import Compute
+from grpo_core.policy.logprobs import Policy
 from grpo_core.run_folder import RunFolder
 from grpo_core.trainer import build_trainer
 from grpo_core.world import World
+from tests.support import tiny
 
 
 def work(job, orders):
@@ -30,9 +34,36 @@ def train(run, plan, world):
             passes.append(inputs[0].numel())
 
     policy.model.get_input_embeddings().register_forward_pre_hook(note_pass)
+    before = frozen_weights(trainer)
     trainer.train()
+    assert frozen_weights(trainer) == before, "a frozen weight has changed"
     held = sum(getattr(weight, "ds_tensor", weight).numel() for weight in policy.parameters())
     append_lines(run.path / f"rank-{world.rank}.jsonl", [{"passes": passes, "weights_held": held}])
+
+
+def frozen_weights(trainer):
+    shards = trainer.learner.models.shards
+    return [shards.whole_weight(weight).tolist() for weight in shards.policy.parameters() if not weight.requires_grad]
+
+
+def cross_boundaries(run, plan, world):
+    """Move the first completion token across the boundary between two shares, at odd and even lengths."""
+    compute, errors = Compute(world.device, torch.float32, sdpa), []
+    whole, split = (Policy(tiny.model("qwen2"), 1.0, compute, ranks) for ranks in (World(), world))
+    for prompt_length in range(1, 14):
+        results = []
+        for policy in (whole, split):
+            logprobs = policy(tiny.samples((prompt_length,), (4,)))
+            gradient = torch.cat(
+                [part.flatten() for part in torch.autograd.grad(logprobs.sum(), list(policy.parameters()))]
+            )
+            if policy is split:
+                world.sum_(gradient)
+            results.append((logprobs.detach(), gradient))
+        errors += [
+            ((actual - expected).norm() / expected.norm()).item() for expected, actual in zip(*results, strict=True)
+        ]
+    append_lines(run.path / f"rank-{world.rank}.jsonl", [errors])
 
 
 def train_with_one_bad_gradient(run, plan, world):

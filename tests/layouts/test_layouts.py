@@ -135,6 +135,7 @@ class Laboratory:
                 yield self._order("train", str(case), count, case.job, case.first_step_layout, "train.steps=1")
             yield self._order("train", str(case), count, case.job, case.layout)
         if count == 2:
+            yield self._order("cross_boundaries", "boundaries", 2, "untied", "sp2")
             for case in POISONED:
                 yield self._order("train_with_one_bad_gradient", f"poisoned-{case}", 2, case.job, case.layout)
             for rows in EVALUATED_ROWS:
@@ -204,6 +205,10 @@ def test_each_rank_holds_only_its_share_of_a_sequence(laboratory):
         seen_by_ranks(laboratory.result(4, str(Case(4, "two samples", layout))), 4) for layout in ("", "sp4")
     )
     assert all(rank["passes"][0] <= whole[0]["passes"][0] // 4 + 2 for rank in quarters)
+
+
+def test_a_completion_may_begin_anywhere_in_a_share(laboratory):
+    assert max(map(max, seen_by_ranks(laboratory.result(2, "boundaries"), 2))) < 1e-5
 
 
 def test_zero3_holds_a_share_of_the_weights_and_saves_them_whole_and_tied(laboratory):
