@@ -34,7 +34,7 @@ def generate(model, requests, sampling, max_batch=128, pass_tokens=4096):
 
 @pytest.mark.parametrize("architecture", [*tiny.PACKABLE, "gpt2"])
 def test_the_engines_log_probabilities_are_the_models(architecture):
-    completions = generate(tiny.model(architecture), REQUESTS, Sampling(20, tiny.STOP_IDS, temperature=1.3))
+    completions = generate(tiny.model(architecture), REQUESTS, Sampling(30, tiny.STOP_IDS, temperature=1.3))
     model = tiny.model(architecture)
     assert {completion.truncated for completion in completions} == {True, False}
     for request, completion in zip(REQUESTS, completions, strict=True):

@@ -15,7 +15,7 @@ from grpo_core.policy.compute import Compute
 from grpo_core.rollout.choice import choose_tokens
 from grpo_core.rollout.decoders import Decoder, PlainDecoder, SharedPromptDecoder
 from grpo_core.rollout.engine import Completion, Request, Sampling
-from grpo_core.rollout.skinny import swapped_products
+from grpo_core.rollout.skinny import skinny_products
 
 
 class LocalEngine:
@@ -39,7 +39,7 @@ class LocalEngine:
             self._whole_model() as model,
             torch.no_grad(),
             self._compute.autocast(keep_casts=True),
-            swapped_products(model, enabled=on_cpu),
+            skinny_products(model, sampling.max_new_tokens, enabled=on_cpu),
         ):
             for batch in self._batches(requests):
                 progress.phase("sample")
