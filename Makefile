@@ -6,7 +6,7 @@ INSTALL := DS_ACCELERATOR=cpu $(BIN)/pip install --quiet --disable-pip-version-c
 # Without cached bytecode, every process that we start takes twice as long to import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install lint test test-guards test-layouts test-slow chaos benchmark gpu-check config-doc
+.PHONY: demo install lint test test-guards test-layouts test-slow test-vllm chaos benchmark gpu-check config-doc
 
 demo: install
 	$(BIN)/grpo run examples/sums.yaml
@@ -20,10 +20,13 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not guards and not layouts and not slow" $(ARGS)
+	$(BIN)/pytest -m "not guards and not layouts and not slow and not vllm" $(ARGS)
 
 test-guards test-layouts test-slow: test-%: .venv/installed-dev
 	$(BIN)/pytest -m $* $(ARGS)
+
+test-vllm: .venv-vllm/installed
+	.venv-vllm/bin/python -m pytest tests/vllm $(ARGS)
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos $(ARGS)
@@ -48,3 +51,7 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev,deepspeed]'
 	touch $@ .venv/installed
+
+.venv-vllm/installed: tests/vllm/environment.py .venv/installed-dev
+	$(BIN)/python tests/vllm/environment.py .venv-vllm
+	touch $@

@@ -12,6 +12,7 @@ _COMMANDS = {
     "plan": "check a config, and print batch arithmetic, layout and memory",
     "data": "print the prepared rows as JSON Lines",
     "score": "try the rewards on a file of completions",
+    "rollout": "a stand-alone vLLM server, for a run's rollout.urls",
 }
 _EXIT_STATUS = "exit status: 0 done (promoted or not), 1 the run failed, 2 bad config or input, 128+N ended by signal N"
 
@@ -55,7 +56,8 @@ def _run(options: argparse.Namespace) -> int:
     from infra.signals import Cancelled
 
     try:
-        getattr(commands, options.command)(load_config(options.config, options.overrides), options)
+        config = load_config(options.config, options.overrides, model_only=options.command == "rollout")
+        getattr(commands, options.command)(config, options)
         sys.stdout.flush()
         return 0
     except BrokenPipeError:

@@ -1,4 +1,4 @@
-"""What each command does. `plan`, `data` and `score` start no run, so they work in this process."""
+"""What each command does. Only `run` and `train` start a run; the others do their planning in this process."""
 
 import json
 import os
@@ -18,6 +18,7 @@ from infra.records import Result
 from infra.run import new_run_path, open_run
 from infra.services import prefect_api
 from infra.signals import stop_request
+from infra.stand_alone import serve_until_stopped
 from tasks.store import without_credentials
 
 
@@ -48,6 +49,14 @@ def train(config: Config, options: Namespace) -> None:
         planned = this.prepare(this.plan())
         this.train(planned, this.start_rollout(planned))
     print(f"\n{printable(describe_result(this.result))}")
+
+
+def rollout(config: Config, options: Namespace) -> None:
+    model = pin_model(config.model)
+    with quick_imports():
+        from grpo_core.planning.planner import plan_server
+
+    serve_until_stopped(config, *plan_server(config, model), say=lambda text: print(printable(text), flush=True))
 
 
 def plan(config: Config, options: Namespace) -> None:

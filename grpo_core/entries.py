@@ -1,5 +1,6 @@
 """What each supervised job runs. Arguments and results are JSON, and each job imports only what it needs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +24,19 @@ def prepare(job: JobFolder, run: str, config: dict[str, Any], model: dict[str, A
     prepare_run(RunFolder(Path(run)), Config.model_validate(config), ModelSource.model_validate(model))
 
 
-def train(job: JobFolder, run: str, plan: dict[str, Any]) -> None:
+def train(job: JobFolder, run: str, plan: dict[str, Any], urls: Sequence[str] = ()) -> None:
     with quick_imports():
         from grpo_core.trainer import build_trainer
         from grpo_core.world import World
 
     planned = Plan.model_validate(plan)
     world = World.join(job.store, planned.device, planned.config.parallel.sequence)
-    build_trainer(RunFolder(Path(run)), planned, world).train(job.stop_request.exists)
+    build_trainer(RunFolder(Path(run)), planned, world, urls).train(job.stop_request.exists)
 
 
-def evaluate(job: JobFolder, run: str, plan: dict[str, Any], checkpoint: str, baseline: dict[str, Any]) -> str:
+def evaluate(
+    job: JobFolder, run: str, plan: dict[str, Any], checkpoint: str, baseline: dict[str, Any], urls: Sequence[str] = ()
+) -> str:
     with quick_imports():
         from grpo_core import evaluation
         from grpo_core.world import World
@@ -41,5 +44,6 @@ def evaluate(job: JobFolder, run: str, plan: dict[str, Any], checkpoint: str, ba
     folder, planned = RunFolder(Path(run)), Plan.model_validate(plan)
     world = World.join(job.store, planned.device)
     candidate = str(evaluation.export(folder, planned, Path(checkpoint), world))
-    evaluation.evaluate(folder, planned, ModelSource.model_validate(baseline), ModelSource(name=candidate), world)
+    sources = ModelSource.model_validate(baseline), ModelSource(name=candidate)
+    evaluation.evaluate(folder, planned, *sources, world, urls)
     return candidate

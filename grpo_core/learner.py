@@ -9,7 +9,7 @@ from torch import Tensor
 from grpo_core import progress
 from grpo_core.config import TrainSettings
 from grpo_core.errors import GrpoError
-from grpo_core.objective import Sample, gives_gradient, merge_duplicates, token_losses
+from grpo_core.objective import Sample, gives_gradient, importance_weights, merge_duplicates, token_losses
 from grpo_core.policy.assembly import Models
 from grpo_core.policy.packing import FILLER, MicroBatch, cut, size_of
 from grpo_core.world import World
@@ -25,6 +25,7 @@ class Update:
     kl: float = 0.0
     grad_norm: float | None = 0.0  # None if it was not finite.
     logprob_gap: float = 0.0
+    mean_logprob_gap: float = 0.0
     clipped_share: float = 0.0
     trained_tokens: int = 0
     skipped_updates: int = 0
@@ -40,7 +41,7 @@ class _Pass:
     sampled_logprobs: Tensor
     reference_logprobs: Tensor | None = None
     old_logprobs: Tensor | None = None
-    totals: list[Tensor] = field(default_factory=list)  # For each update: loss, KL, clipped tokens, largest gap.
+    totals: list[Tensor] = field(default_factory=list)  # For each update: loss, KL, clipped tokens, gaps.
 
     @classmethod
     def of(cls, batch: MicroBatch, device: torch.device) -> "_Pass":
@@ -54,8 +55,9 @@ class _Pass:
 
 
 class Learner:
-    def __init__(self, models: Models, train: TrainSettings, world: World) -> None:
+    def __init__(self, models: Models, train: TrainSettings, world: World, *, corrects_mismatch: bool = False) -> None:
         self.models, self._train, self._world = models, train, world
+        self._corrects_mismatch = corrects_mismatch
         self._packed = models.shards.policy.compute.backend is not None
         self._skips_in_a_row = 0
         import_module("trl.trainer.utils")  # The first backward pass would, and its silence could look like a stall.
@@ -91,13 +93,17 @@ class Learner:
         logprobs = self.models.shards.logprobs(this.batch)
         if this.old_logprobs is None:  # The first update's weights are the ones that sampled: no extra pass needed.
             this.old_logprobs = logprobs.detach()
+            if self._corrects_mismatch:  # A positive factor on the advantage is one on the clipped surrogate.
+                cap = self._train.importance_cap
+                this.advantage = this.advantage * importance_weights(this.old_logprobs, this.sampled_logprobs, cap)
         tokens = token_losses(logprobs, this.old_logprobs, this.reference_logprobs, this.advantage, self._train)
         loss = (this.weight * tokens.loss).sum()
         self.models.shards.backward(loss)
 
         trained = this.weight > 0
-        gap = ((this.old_logprobs - this.sampled_logprobs).abs() * trained).max()
-        this.totals.append(torch.stack([loss.detach(), tokens.kl[trained].sum(), tokens.clipped[trained].sum(), gap]))
+        gaps = (this.old_logprobs - this.sampled_logprobs).abs() * trained
+        sums = tokens.kl[trained].sum(), tokens.clipped[trained].sum(), gaps.sum()
+        this.totals.append(torch.stack([loss.detach(), *sums, gaps.max()]))
 
     def _apply(self, learning_rate: float) -> float | None:
         progress.phase("optimize")
@@ -117,12 +123,13 @@ class Learner:
         # The ranks of a sequence group all hold the same totals, so one of them speaks for it.
         mine = [torch.stack(this.totals).tolist() for this in passes if self._world.sequence_rank == 0]
         totals = torch.tensor(self._world.gather(mine), dtype=torch.float64)
-        loss, kl, clipped, gap = totals.unbind(-1)  # Each is [pass, update].
+        loss, kl, clipped, gaps, largest_gap = totals.unbind(-1)  # Each is [pass, update].
         return Update(
             loss=loss[:, 0].sum().item(),
             kl=kl[:, 0].sum().item() / tokens,
             grad_norm=norms[0],
-            logprob_gap=gap.max().item(),
+            logprob_gap=largest_gap.max().item(),
+            mean_logprob_gap=gaps[:, 0].sum().item() / tokens,
             clipped_share=clipped[:, -1].sum().item() / tokens,
             trained_tokens=tokens,
             skipped_updates=norms.count(None),

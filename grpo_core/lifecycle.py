@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from grpo_core import progress
+from grpo_core import progress, teardown
 from grpo_core.errors import GrpoError, InputError
 from grpo_core.files import write_json
 from grpo_core.jobs import JobFolder
@@ -38,7 +38,7 @@ def main(job: JobFolder) -> None:
         if rank == 0:
             write_json(job.result, result)
         progress.phase("teardown")
-        _destroy_process_groups()
+        teardown.run()
     except BaseException as error:
         _exit_at_once(error)
     progress.phase("exit")
@@ -54,15 +54,6 @@ def _send_output_to(log: Path) -> None:
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-
-
-def _destroy_process_groups() -> None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_initialized():
-        with progress.waiting_for_peers():
-            distributed.barrier()
-        distributed.destroy_process_group()  # Given no group, it destroys the subgroups too.
-        print("Process groups destroyed.")
 
 
 def _exit_at_once(error: BaseException) -> NoReturn:

@@ -121,6 +121,11 @@ def token_losses(
     return TokenLosses(train.beta * kl - torch.minimum(free, bounded), kl.detach(), bounded < free)
 
 
+def importance_weights(old_logprobs: Tensor, sampled_logprobs: Tensor, cap: float) -> Tensor:
+    """Truncated importance sampling (Ionides 2008), for an engine that rounds differently or is a step behind."""
+    return (old_logprobs - sampled_logprobs).exp().clamp(max=cap)
+
+
 def learning_rate(step: int, steps: int, train: TrainSettings) -> float:
     """Return the rate of `step`, counted from 1. Neither the first step nor the last is spent at a rate of zero."""
     warmup = max(train.warmup_steps, math.ceil(train.warmup_ratio * steps))

@@ -10,14 +10,16 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from grpo_core import progress
 from grpo_core.checkpoints import Checkpoint, Checkpoints
-from grpo_core.files import flush_to_disk, write_json
+from grpo_core.files import append_lines, flush_to_disk, read_lines, write_json
 from grpo_core.learner import Learner
 from grpo_core.policy.lora import save_adapter
 from grpo_core.policy.models import save_description
 from grpo_core.policy.sharding import MOMENTS
+from grpo_core.rollout.engine import Completion
 from grpo_core.world import World
 
 FILE_BYTES = 1 << 30  # Also the most that saving holds in memory at once, beyond a single larger tensor.
+_AHEAD_FILE = "next_samples.jsonl"
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 
@@ -32,7 +34,7 @@ class Saver:
         self._model = self._shards.policy.model
         self._trained = {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, ahead: list[Completion] | None = None) -> None:
         """Every rank calls this, since gathering a shard is a collective. Only the leader writes."""
         progress.phase("save")
         adapter, checkpoints = self._learner.models.adapter, self._checkpoints
@@ -45,6 +47,8 @@ class Saver:
             else:
                 write_model(self._model, weights, self._tokenizer, checkpoints.draft_model)
             write_tensors(self._moments(), checkpoints.draft_optimizer, "moments")
+            if ahead:
+                append_lines(checkpoints.draft_optimizer / _AHEAD_FILE, map(vars, ahead))
             checkpoints.commit(step, self._learner.updates)
             checkpoints.retain(self._keep)
         else:
@@ -69,6 +73,10 @@ class Saver:
         if self._learner.updates:
             for name, weight in self._trained.items():
                 yield from ((f"{moment}/{name}", self._shards.whole_moment(weight, moment)) for moment in MOMENTS)
+
+
+def samples_ahead(checkpoint: Checkpoint) -> list[Completion] | None:
+    return [Completion(**line) for line in read_lines(checkpoint.optimizer / _AHEAD_FILE)] or None
 
 
 def model_tensors(model: PreTrainedModel, whole: Callable[[nn.Parameter], Tensor] = Tensor.detach) -> NamedTensors:

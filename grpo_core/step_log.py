@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from grpo_core import progress
@@ -15,6 +15,7 @@ from grpo_core.rollout.groups import Group
 from grpo_core.run_folder import RunFolder
 
 _QUIET_STEPS_BEFORE_NOTICE = 10
+_GROSS_MEAN_GAP = 0.5  # Far above the rounding of bfloat16, or a step of lag at any sane learning rate.
 
 
 class Stopwatch:
@@ -29,7 +30,7 @@ class Stopwatch:
 class StepLog:
     def __init__(self, run: RunFolder, *, is_leader: bool) -> None:
         self._run, self._is_leader = run, is_leader
-        self._quiet_steps = 0
+        self._quiet_steps, self._has_told_of_gap = 0, False
 
     def record(
         self,
@@ -40,6 +41,7 @@ class StepLog:
         update: Update,
         learning_rate: float,
         watch: Stopwatch,
+        measures: Mapping[str, float] | None = None,
     ) -> None:
         if not self._is_leader:
             return
@@ -49,6 +51,7 @@ class StepLog:
             **step_metrics(groups, scores, samples),
             **vars(update),
             "learning_rate": learning_rate,
+            **(measures or {}),
         }
         metrics |= {f"{name}_seconds": seconds for name, seconds in watch.seconds.items()}
         metrics["step_seconds"] = sum(watch.seconds.values())
@@ -58,6 +61,13 @@ class StepLog:
 
         if update.skipped_updates:
             progress.notice(f"Step {step}: the gradient was not finite, so its update was skipped.")
+        if update.mean_logprob_gap > _GROSS_MEAN_GAP and not self._has_told_of_gap:
+            self._has_told_of_gap = True
+            progress.notice(
+                f"Step {step}: the engine's log-probabilities differ from the trainer's by "
+                f"{update.mean_logprob_gap:.2f} on average, so the samples are not this policy's. "
+                "Check rollout.top_k, top_p and lag, and the server's own flags."
+            )
         self._quiet_steps = 0 if metrics["groups_with_signal"] else self._quiet_steps + 1
         if self._quiet_steps == _QUIET_STEPS_BEFORE_NOTICE:
             progress.notice(

@@ -1,6 +1,6 @@
 """GRPO: sample, score, weigh, update."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,13 +14,18 @@ from grpo_core.planning.plan import Plan
 from grpo_core.policy.assembly import assemble
 from grpo_core.policy.compute import Compute, choose_backend
 from grpo_core.policy.models import open_config, open_tokenizer, stop_ids
+from grpo_core.policy.offload import Offload
 from grpo_core.rewards.loading import load_rewards
 from grpo_core.rewards.scoring import Scorer, TrainerState
-from grpo_core.rollout.engine import Sampling
+from grpo_core.rollout.engine import Engine, Sampling
 from grpo_core.rollout.groups import GroupSampler, score_groups
 from grpo_core.rollout.local import LocalEngine
+from grpo_core.rollout.overlap import OverlappedSampler
+from grpo_core.rollout.vllm.engines import VllmEngine, open_vllm
+from grpo_core.rollout.vllm.served import ServerEngine
+from grpo_core.rollout.vllm.weights import PolicyWeights
 from grpo_core.run_folder import RunFolder
-from grpo_core.saving import Saver
+from grpo_core.saving import Saver, samples_ahead
 from grpo_core.step_log import StepLog, Stopwatch
 from grpo_core.world import World
 
@@ -46,7 +51,7 @@ class Trainer:
             stopping = self.world.any(stop_requested())
             is_due = self.steps_done % self.plan.config.train.save_every == 0
             if is_due or stopping or self.steps_done == self.plan.steps:
-                self.saver.save(self.steps_done)
+                self.saver.save(self.steps_done, self.sampler.ahead())
 
     def step(self) -> None:
         plan, config, step, watch = self.plan, self.plan.config, self.steps_done + 1, Stopwatch()
@@ -67,12 +72,12 @@ class Trainer:
         update = self.learner.update(samples, rate)
         watch.lap("update")
 
-        self.log.record(step, groups, scores, samples, update, rate, watch)
+        self.log.record(step, groups, scores, samples, update, rate, watch, self.sampler.measures())
         self.steps_done = step
 
 
-def build_trainer(run: RunFolder, plan: Plan, world: World) -> Trainer:
-    """Set a trainer up from the run's latest checkpoint, or from the start."""
+def build_trainer(run: RunFolder, plan: Plan, world: World, urls: Sequence[str] = ()) -> Trainer:
+    """Set a trainer up from the run's latest checkpoint, or from the start. `urls` is that of a managed server."""
     config, rollout, train = plan.config, plan.config.rollout, plan.config.train
     progress.phase("load")
     checkpoints = Checkpoints(run)
@@ -83,28 +88,52 @@ def build_trainer(run: RunFolder, plan: Plan, world: World) -> Trainer:
     compute = Compute(world.device, dtype, backend)
     attention = getattr(backend, "__name__", "plain")
     print(f"Rank {world.rank} computes in {plan.dtype} on {world.device}; attention: {attention}.")
+    vllm = open_vllm(run, plan, urls, world)
     resume_from = latest.model if latest else None
     models = assemble(config, plan.model, resume_from, compute, world, recompute=plan.gradient_checkpointing)
-    learner, tokenizer = Learner(models, train, world), open_tokenizer(plan.model)
+    learner = Learner(models, train, world, corrects_mismatch=plan.corrects_mismatch)
+    tokenizer = open_tokenizer(plan.model)
     saver = Saver(checkpoints, learner, tokenizer, train.keep_checkpoints, world)
     if latest:
         saver.restore_optimizer(latest)
 
     stops = stop_ids(models.shards.policy.model, tokenizer)
     sampling = Sampling(rollout.max_new_tokens, stops, rollout.temperature, rollout.top_k, rollout.top_p)
-    engine = LocalEngine(
-        models.shards.whole_model, compute, max_batch=rollout.max_batch, pass_tokens=train.micro_batch_tokens
-    )
     rows = RowFile(run.rows, "train")
+    order = RowOrder(len(rows), train.prompts_per_step, config.seed, shuffle=config.data.shuffle)
+    parts = (tokenizer, sampling, rollout.group_size, world)
+    sampler = GroupSampler(_engine(vllm, learner, plan), *parts)
+    if rollout.lag:
+        assert isinstance(vllm, ServerEngine)
+        sampler = OverlappedSampler(
+            vllm,
+            *parts,
+            rows_of_step=lambda step: [rows[index] for index in order.of_step(step)],
+            last_step=plan.steps,
+            stored=samples_ahead(latest) if latest else None,
+        )
     return Trainer(
         plan=plan,
         world=world,
         rows=rows,
-        order=RowOrder(len(rows), train.prompts_per_step, config.seed, shuffle=config.data.shuffle),
-        sampler=GroupSampler(engine, tokenizer, sampling, rollout.group_size, world),
+        order=order,
+        sampler=sampler,
         scorer=Scorer(load_rewards(config.rewards), plan.data.columns),
         learner=learner,
         log=StepLog(run, is_leader=world.is_leader),
         saver=saver,
         steps_done=latest.state.step if latest else 0,
     )
+
+
+def _engine(vllm: VllmEngine | None, learner: Learner, plan: Plan) -> Engine:
+    shards, rollout = learner.models.shards, plan.config.rollout
+    compute, pass_tokens = shards.policy.compute, plan.config.train.micro_batch_tokens
+    if vllm is None:
+        return LocalEngine(shards.whole_model, compute, max_batch=rollout.max_batch, pass_tokens=pass_tokens)
+    weights = PolicyWeights(shards.policy.model, compute.dtype, shards.whole_weight, lambda: learner.updates)
+    if isinstance(vllm, ServerEngine):
+        vllm.follow(weights)
+    else:
+        vllm.follow(weights, Offload.of(learner.models, rollout))
+    return vllm

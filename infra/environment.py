@@ -2,7 +2,12 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from grpo_core.planning.plan import Gpu
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -34,6 +39,16 @@ def child_environment(processes: int = 1) -> dict[str, str]:
     inherited = {key: value for key, value in os.environ.items() if key not in _OF_ANOTHER_JOB}
     # A safe path keeps the user's own `tasks.py` or `infra/` from hiding ours.
     return defaults | inherited | NO_TELEMETRY | {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+
+
+def device_environment(gpus: Sequence["Gpu"], *, across_machines: bool = False) -> dict[str, str]:
+    """Confine a child to these GPUs. NCCL leaves loopback only where weights must reach another machine."""
+    if not gpus:
+        return {"DS_ACCELERATOR": "cpu"}
+    environment = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.selector for gpu in gpus)}
+    if across_machines:
+        environment["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME", "^lo,docker")
+    return environment
 
 
 def usable_cores() -> int:

@@ -93,7 +93,7 @@ def end_all(find: Callable[[], list[psutil.Process]], patience: float = float("i
             return False
         for process in processes:
             with suppress(psutil.Error):
-                if waited > _POLITE_SECONDS:
+                if waited > _POLITE_SECONDS * (2 if _frees_shared_memory(process) else 1):
                     process.kill()
                 elif process not in asked:
                     asked.add(process)
@@ -101,6 +101,13 @@ def end_all(find: Callable[[], list[psutil.Process]], patience: float = float("i
                     process.resume()
         time.sleep(0.02)
     return True
+
+
+def _frees_shared_memory(process: psutil.Process) -> bool:
+    """Once its parent is dead, this helper of Python's removes what the parent left in /dev/shm, as vLLM does."""
+    with suppress(psutil.Error):
+        return any(word.startswith("from multiprocessing.resource_tracker") for word in process.cmdline())
+    return False
 
 
 if __name__ == "__main__":

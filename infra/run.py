@@ -1,5 +1,6 @@
 """One run's stages as plain methods. `grpo train` calls them directly; the flow's tasks wrap them."""
 
+import asyncio
 import dataclasses
 import math
 import shutil
@@ -8,6 +9,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from grpo_core.checkpoints import Checkpoints
 from grpo_core.config import Config
@@ -15,13 +17,16 @@ from grpo_core.errors import GrpoError, InputError
 from grpo_core.files import Tail, read_lines, write_json
 from grpo_core.gate import judge
 from grpo_core.planning.pinning import check_same_settings, pinned_plan
-from grpo_core.planning.plan import ModelSource, Plan
+from grpo_core.planning.plan import Gpu, ModelSource, Plan
+from grpo_core.rollout.vllm.client import ServerError
+from grpo_core.rollout.vllm.fleet import Fleet, in_background, result_of
 from grpo_core.run_folder import RunFolder
 from infra.diagnosis import Failure, StageFailed
-from infra.environment import grpo_home
+from infra.environment import child_environment, device_environment, grpo_home
 from infra.locks import Lock, lock_gpus, lock_run_folder
 from infra.records import Baseline, Evaluated, Judged, Result, Rollout, Trained
 from infra.reporting import Reporter
+from infra.rollout_server import RolloutServer, is_loopback
 from infra.signals import Cancelled, stop_request
 from infra.supervisor import Job, Supervisor
 
@@ -58,6 +63,7 @@ class Run(Reporter):
         self.result = Result(name=config.name, run_dir=str(folder.path))
         self.supervisor = Supervisor(folder, config.guard, self)
         self._reporter, self._stage = reporter, "plan"
+        self._server: RolloutServer | None = None
         self._deadline = time.monotonic() + (config.guard.max_hours or math.inf) * 3600
 
     def hold(self, lock: Lock) -> None:
@@ -101,21 +107,39 @@ class Run(Reporter):
         return plan
 
     def start_rollout(self, plan: Plan) -> Rollout:
-        """Claim the devices. The local engine needs no process: it samples inside the training ranks."""
+        """Claim the devices. Check external servers, or start our own, which then loads while the trainer does."""
         self.stage("rollout")
-        if not plan.gpus:
-            return Rollout(engine=plan.engine, environment={"DS_ACCELERATOR": "cpu"})
+        rollout, processes = self.config.rollout, self.config.parallel.processes
+        if rollout.urls:
+            checking = in_background(lambda: asyncio.run(Fleet(rollout.urls, plan, self.notice).check()))
+            try:
+                result_of(checking, stop_request.check)
+            except ServerError as error:
+                raise GrpoError(f"{error}. Start it with `grpo rollout`, or correct rollout.urls.") from None
 
+        server_size = rollout.tensor_parallel if plan.has_managed_server else 0
+        gpus = self._take_gpus(plan, processes + server_size)
+        if server_size:
+            environment = child_environment(processes + server_size) | device_environment(gpus[processes:])
+            self._server = RolloutServer(plan.vllm, environment, self.folder.logs, self.supervisor.locks)
+            self._resources.callback(self._server.stop)
+            self._server.start()
+        is_remote = not all(is_loopback(urlsplit(url).hostname or "") for url in rollout.urls)
+        environment = device_environment(gpus[:processes], across_machines=is_remote)
+        if rollout.lag and server_size:  # Both are busy at once.
+            environment["OMP_NUM_THREADS"] = child_environment(processes + server_size)["OMP_NUM_THREADS"]
+        return Rollout(engine=plan.engine, environment=environment)
+
+    def _take_gpus(self, plan: Plan, count: int) -> list[Gpu]:
         def while_waiting(holders: str) -> None:
             stop_request.check()
             self.notice(f"Waiting: {holders}.")
 
-        count, patience = self.config.parallel.processes, self.config.guard.device_wait_seconds
-        taken = lock_gpus(plan.gpus, count, str(self.folder.path), patience, while_waiting)
+        patience = self.config.guard.device_wait_seconds
+        taken = lock_gpus(plan.gpus, count, str(self.folder.path), patience, while_waiting) if plan.gpus else []
         for _, lock in taken:
             self.hold(lock)
-        selectors = ",".join(gpu.selector for gpu, _ in taken)
-        return Rollout(engine=plan.engine, environment={"CUDA_VISIBLE_DEVICES": selectors})
+        return [gpu for gpu, _ in taken]
 
     def train(self, plan: Plan, rollout: Rollout) -> Trained:
         self.stage("train")
@@ -165,6 +189,8 @@ class Run(Reporter):
 
     def gate(self, trained: Trained, evaluated: Evaluated) -> Judged:
         self.stage("gate")
+        if self._server:
+            self._server.stop()
         verdict = judge(read_lines(self.folder.evaluation), self.config.gate, had_signal=trained.had_signal)
         return self.store(Judged(step=trained.step, evaluated=evaluated, verdict=verdict))
 
@@ -174,7 +200,8 @@ class Run(Reporter):
 
     def _on_ranks(self, stage: str, plan: Plan, rollout: Rollout, **more: object) -> Job:
         arguments = {"run": str(self.folder.path), "plan": plan.model_dump(mode="json"), **more}
-        return Job(stage, f"grpo_core.entries:{stage}", arguments, self.config.parallel.processes, rollout.environment)
+        ranks = self.config.parallel.processes
+        return Job(stage, f"grpo_core.entries:{stage}", arguments, ranks, rollout.environment, service=self._server)
 
     def _shrink_after_out_of_memory(self, job: Job, failure: Failure) -> Job:
         if failure.kind != "memory":

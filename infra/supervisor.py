@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from grpo_core.config import GuardSettings
 from grpo_core.files import Tail, read_json, write_json
@@ -25,6 +25,19 @@ _SUMMARY_SECONDS = 5  # For torchrun to say how a rank died.
 _EXIT_SECONDS = 20
 
 
+class Service(Protocol):
+    """A process that jobs rely on, and that outlives one which succeeds."""
+
+    is_ready: bool
+
+    def start(self) -> dict[str, Any]:
+        """Start it unless it runs, and return further arguments for the job."""
+
+    def stop(self) -> None: ...
+
+    def failure(self, stall_seconds: float) -> Failure | None: ...
+
+
 @dataclass(frozen=True)
 class Job:
     stage: str
@@ -34,6 +47,7 @@ class Job:
     environment: Mapping[str, str] = field(default_factory=dict)
     deadline: float = math.inf  # On the monotonic clock. At it the job is asked to stop, which is no failure.
     on_poll: Callable[[], None] = lambda: None
+    service: Service | None = None
 
 
 class Supervisor:
@@ -48,6 +62,8 @@ class Supervisor:
             try:
                 return self._attempt(job)
             except StageFailed as error:
+                if job.service:  # It may be the cause, or be left in mid-update.
+                    job.service.stop()
                 stop_request.check()
                 if not retries_left or error.failure.kind in ("input", "fatal"):
                     raise
@@ -60,7 +76,8 @@ class Supervisor:
         folder, log = JobFolder(self._run.scratch / name), self._run.logs / f"{name}.log"
         shutil.rmtree(folder.path, ignore_errors=True)
         folder.path.mkdir(parents=True)
-        write_json(folder.order, {"entry": job.entry, "arguments": job.arguments, "log": str(self._run.logs / name)})
+        arguments = {**job.arguments, **(job.service.start() if job.service else {})}
+        write_json(folder.order, {"entry": job.entry, "arguments": arguments, "log": str(self._run.logs / name)})
         command, environment = launchers.single_process(folder), child_environment(job.ranks or 1)
         if job.ranks:
             command, environment = launchers.torchrun(folder, job.ranks), environment | launchers.TORCHRUN_ENVIRONMENT
@@ -86,12 +103,21 @@ class Supervisor:
         if not isinstance(failure, Failure):
             text, oom_killed = log.read_text(errors="replace"), oom_kills() > kills_before
             failure = diagnose_exit(watch, child.status, text, under_torchrun=bool(job.ranks), oom_killed=oom_killed)
+        if job.service and failure.cause.startswith("ServerError"):
+            failure = self._death_of(job.service, watch) or failure
         own_log = folder.log(failure.rank) if failure.rank is not None else log
-        where = {"stage": job.stage, "attempt": number, "log": str(own_log if own_log.exists() else log)}
+        where = {"stage": job.stage, "attempt": number, "log": failure.log or str(own_log if own_log.exists() else log)}
         raise StageFailed(failure.model_copy(update=where))
 
+    def _death_of(self, service: Service, watch: JobWatch, patience: float = 3) -> Failure | None:
+        """A rank may see a server fail a moment before it exits, and the server's log has the first cause."""
+        deadline = time.monotonic() + patience
+        while (failure := service.failure(self._guard.stall_seconds)) is None and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        return failure and failure.model_copy(update={"step": watch.step})
+
     def _follow(self, job: Job, folder: JobFolder, child: Child, watch: JobWatch) -> Failure | str | None:
-        """Watch until the job ends (None), or has to be ended (a stall's failure, or the name of a time limit)."""
+        """Watch until the job ends (None), or has to be ended (a failure, or the name of a time limit)."""
         notices, guard = Tail(folder.notices), self._guard
         limits: dict[str, float] = {}
         while True:
@@ -120,7 +146,10 @@ class Supervisor:
                 limits.setdefault("teardown", now + min(_EXIT_SECONDS, guard.stall_seconds + 5))
             elif watch.has_lost_a_rank:
                 limits.setdefault("lost a rank", now + _SUMMARY_SECONDS)
-            elif watch.has_stalled(guard.stall_seconds):
+            elif job.service and (failure := self._death_of(job.service, watch, patience=0)):
+                return failure
+            # While a service starts, a rank may be waiting for a file that the service is downloading.
+            elif (not job.service or job.service.is_ready) and watch.has_stalled(guard.stall_seconds):
                 return diagnose_stall(watch, folder)
             for name, limit in limits.items():
                 if now > limit:

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -14,10 +15,10 @@ _METER_SECONDS = 1.0
 
 
 class ProcessWatch:
-    """One rank; or, with no pulse file, the launcher while it starts them."""
+    """One rank; or, with no pulse file, a launcher or a server while it starts."""
 
-    def __init__(self, rank: int | None, job: JobFolder) -> None:
-        self.rank, self._job = rank, job
+    def __init__(self, rank: int | None = None, pulse_file: Path | None = None) -> None:
+        self.rank, self._pulse_file = rank, pulse_file
         self.pulse: Pulse | None = None
         self.process: psutil.Process | None = None
         self._advanced_at = self._metered_at = time.monotonic()
@@ -32,7 +33,7 @@ class ProcessWatch:
     def look(self) -> None:
         now, status = time.monotonic(), self._status()
         self.was_gone = self.pulse is not None and status in (None, psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
-        if self.rank is not None and (pulse := Pulse.read(self._job.pulse(self.rank))) and pulse != self.pulse:
+        if self._pulse_file and (pulse := Pulse.read(self._pulse_file)) and pulse != self.pulse:
             self.pulse, self._advanced_at = pulse, now
             self.follow(pulse.pid)
         if self.phase in TRANSFER_PHASES and now - self._metered_at > _METER_SECONDS:
@@ -79,8 +80,8 @@ class ProcessWatch:
 
 class JobWatch:
     def __init__(self, job: JobFolder, ranks: int) -> None:
-        self.ranks = [ProcessWatch(rank, job) for rank in range(ranks)]
-        self.launcher = ProcessWatch(None, job)
+        self.ranks = [ProcessWatch(rank, job.pulse(rank)) for rank in range(ranks)]
+        self.launcher = ProcessWatch()
         self.longest_step_seconds = 0.0
         self._step: int | None = None
         self._step_began_at = 0.0

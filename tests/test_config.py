@@ -58,7 +58,13 @@ def test_a_config_saved_on_windows(project, encoding):
         ("model=https://user:secret@example.org/m", r"model is a URL\. Download it, or give a hub id\.$"),
         ("parallel.sequence=2", r"sequence \(2\) must divide processes \(1\)"),
         ("parallel.offload=true", "offload needs DeepSpeed"),
-        ("rollout.engine=vllm_server", "not in this release"),
+        ("parallel.nodes=2", "not in this release"),
+        ("rollout.window=75", "yaml: rollout.window is 75.*Set rollout.window=76"),
+        ("rollout.urls=node:8000", "write each address as http://HOST:PORT"),
+        ("rollout.urls=http://me:secret@node", r"^(?!.*me:secret).*Put a token in GRPO_ROLLOUT_TOKEN"),
+        ("rollout.vllm={api-key: s3cr3t}", r"^(?!.*s3cr3t).*api_key is a secret"),
+        ("rollout.vllm.host=0.0.0.0", "host is decided by other settings"),
+        ("rollout={engine: local, lag: 1}", "lag needs servers"),
     ],
 )
 def test_a_bad_setting_is_named_with_its_fix(project, override, message):

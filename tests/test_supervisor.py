@@ -1,8 +1,12 @@
 """The guards around one plain process. tests/guards has them around torchrun and the real trainer."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 from infra import diagnosis, supervisor, watch
+from infra.rollout_server import RolloutServer
 from tests.support.supervising import Supervised
 
 pytestmark = pytest.mark.usefixtures("processes")
@@ -67,6 +71,33 @@ def test_a_bad_exit_is_reported_and_the_work_is_used(tmp_path, fault):
     assert "Teardown failed" in job.notices.texts[0]
 
 
+def test_a_process_that_has_to_be_killed_leaves_no_shared_memory(tmp_path):
+    failure = Supervised(tmp_path, stall_seconds=1).failure(fault="holds_shared_memory spins")
+    name = Path(failure.log).read_text().split()[0]
+    assert name.startswith("psm_")
+    assert not Path("/dev/shm", name).exists()
+
+
 def test_a_daemon_does_not_outlive_a_job_that_succeeds(tmp_path, processes):
     assert Supervised(tmp_path).run(fault="leaves_a_disguised_daemon") == "done"
     assert processes() == []
+
+
+@pytest.mark.parametrize(
+    ("script", "kind", "cause"),
+    [
+        (
+            "echo ValueError: first; echo RuntimeError: later; exit 3",
+            "crash",
+            "status 3 while it started: ValueError: f",
+        ),
+        ("echo loading; sleep 600", "stall", "stalled while it started: no progress for 1 s\nIts log ends:\n  loading"),
+    ],
+)
+def test_a_server_that_fails_to_start_ends_the_job_and_is_started_afresh(tmp_path, monkeypatch, script, kind, cause):
+    monkeypatch.setattr(watch, "_TRANSFER_ALLOWANCE", 0)
+    monkeypatch.setattr(RolloutServer, "_command", lambda *_: ["/bin/sh", "-c", script])
+    server = RolloutServer({}, os.environ, tmp_path, [])
+    failure = Supervised(tmp_path, service=server, stall_seconds=1, retries=1).failure(pause=600)
+    assert (failure.kind, failure.log) == (kind, str(tmp_path / "rollout-2.log"))
+    assert cause in failure.cause

@@ -1,5 +1,6 @@
 """The whole trainer, in this process."""
 
+import math
 import statistics
 
 import pytest
@@ -11,9 +12,11 @@ from grpo_core import evaluation, saving
 from grpo_core.errors import GrpoError
 from grpo_core.files import read_lines
 from grpo_core.planning.plan import ModelSource, Plan
+from grpo_core.policy.offload import Offload
+from grpo_core.rollout import local
 from grpo_core.world import World
 from tests.support import tiny
-from tests.support.project import SUPPORT, metrics, record_gradients, tensors
+from tests.support.project import SUPPORT, fingerprint, metrics, record_gradients, tensors
 
 PROBE = torch.tensor([tiny.random_ids(12, seed=0)])
 
@@ -173,3 +176,37 @@ def test_evaluation_scores_each_row_once_on_both_models(project, model_folder):
     for side, model in (("baseline", tiny.model("gpt2")), ("candidate", tiny.model())):
         greedy = model.generate(**prompt, max_new_tokens=12, do_sample=False)[0, prompt.input_ids.shape[1] :]
         assert lines[0][side]["completion"] == tokenizer.decode(greedy, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(("shift", "factor"), [(0.5, math.exp(-0.5)), (-0.5, math.exp(0.5)), (-3.0, 2.0)])
+def test_importance_sampling_weighs_by_the_ratio_up_to_its_cap(project, monkeypatch, capsys, shift, factor):
+    plain, choose = first_gradient(project), local.choose_tokens
+
+    def mismatched(*arguments):
+        tokens, logprobs = choose(*arguments)
+        return tokens, logprobs + shift
+
+    monkeypatch.setattr(local, "choose_tokens", mismatched)
+    corrected = first_gradient(project, "train.importance_sampling=true")
+    assert tiny.relative_error(corrected, {name: factor * part for name, part in plain.items()}) < 1e-4
+    assert metrics(project.run_folder())[0]["mean_logprob_gap"] == pytest.approx(abs(shift), abs=1e-4)
+    assert shift > -1 or "the samples are not this policy's" in capsys.readouterr().err
+
+
+def test_offload_empties_the_device_and_puts_all_back(project):
+    settings = "train.beta=0.1", "rollout.offload_model=true", "rollout.offload_optimizer=true"
+    trainer = project.trainer(*settings)
+    trainer.step()
+    models = trainer.learner.models
+    weight, offload = model_of(trainer).lm_head.weight, Offload.of(models, trainer.plan.config.rollout)
+    held = [weight, models.frozen.model.lm_head.weight, weight.grad, models.shards.whole_moment(weight, "exp_avg")]
+
+    def present():
+        return [tensor.untyped_storage().nbytes() > 0 for tensor in held]
+
+    with offload.optimizer():
+        assert present() == [True, True, False, False]
+        with offload.model():
+            assert present() == [False] * 4
+    trainer.train()
+    assert fingerprint(project.run_folder()) == fingerprint(project.train(*settings, run="plain"))

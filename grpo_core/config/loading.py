@@ -23,8 +23,11 @@ MAX_DEPTH = 32
 _TEXT_KEYS = ("name", "model", "data.system")
 
 
-def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """Read `path`, apply overrides such as `train.steps=20`, and check all that needs no model or data."""
+def load_config(path: str | Path, overrides: Sequence[str] = (), *, model_only: bool = False) -> Config:
+    """Read `path`, apply overrides such as `train.steps=20`, and check all that needs no model or data.
+
+    With `model_only`, the files of the data, the rewards and DeepSpeed need not be on this machine.
+    """
     path = Path(path).expanduser().absolute()
     tree = _parse(read_small_text(path, MAX_CHARACTERS), str(path))
     if not isinstance(tree, dict):
@@ -39,7 +42,8 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise InputError(f"{path}: " + "\n  ".join(map(_explain, problems[:10]))) from None
     _refuse_what_is_not_built(config, path)
-    return with_layout_of_zero_file(with_absolute_paths(config, path, overridden))
+    config = with_absolute_paths(config, path, overridden, model_only=model_only)
+    return config if model_only else with_layout_of_zero_file(config)
 
 
 def _parse(text: str, origin: str) -> Any:
@@ -110,7 +114,7 @@ def _explain(problem: ErrorDetails) -> str:
     if problem["type"] == "missing":
         return f"'{key}' is missing. Add it."
     if problem["type"] == "value_error":
-        return f"{key}: {problem['msg'].removeprefix('Value error, ')}."
+        return f"{key}: {problem['msg'].removeprefix('Value error, ')}.".removeprefix(": ")
     if problem["type"] == "model_type":
         return f"{key} must hold keys and values, not {str(problem['input'])[:80]!r}."
     return f"{key} is {str(problem['input'])[:80]!r}. {problem['msg'].replace('Input should', 'It must')}."
@@ -133,7 +137,5 @@ def _keys(section: type[Settings]) -> Iterator[str]:
 
 
 def _refuse_what_is_not_built(config: Config, path: Path) -> None:
-    if config.rollout.engine.startswith("vllm"):
-        raise InputError(f"{path}: rollout.engine {config.rollout.engine} is not in this release. Use local.")
     if config.parallel.nodes > 1:
         raise InputError(f"{path}: more than one machine is not in this release. Set parallel.nodes to 1.")

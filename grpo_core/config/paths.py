@@ -17,7 +17,7 @@ def is_local(name: str) -> bool:
     return Path(name).is_absolute()
 
 
-def with_absolute_paths(config: Config, file: Path, overridden: Sequence[str]) -> Config:
+def with_absolute_paths(config: Config, file: Path, overridden: Sequence[str], *, model_only: bool = False) -> Config:
     """Paths are relative to the config file. One typed as an override may also be relative to the working folder."""
 
     def locate(name: str, key: str, *, may_be_hub_id: bool = False) -> str:
@@ -38,6 +38,10 @@ def with_absolute_paths(config: Config, file: Path, overridden: Sequence[str]) -
     tree = config.model_dump()
     try:
         tree["model"] = locate(config.model, "model", may_be_hub_id=True)
+        if model_only:
+            return Config.model_validate(tree)
+        if config.rollout.sync_dir:
+            tree["rollout"]["sync_dir"] = locate(config.rollout.sync_dir, "rollout.sync_dir")
         for split in ("train", "eval"):
             for source in tree["data"][split]:
                 source["path"] = locate(source["path"], f"data.{split}", may_be_hub_id=True)

@@ -38,7 +38,7 @@ def _tables(section: type[Settings], prefix: str, described: set[type[Settings]]
 
 
 def _row(key: str, field: FieldInfo) -> str:
-    default = "" if field.is_required() or field.default in (None, []) else f"`{json.dumps(field.default)}`"
+    default = "" if field.is_required() or field.default in (None, [], {}) else f"`{json.dumps(field.default)}`"
     choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
     meaning = f"{field.description} One of {choices}." if choices else field.description
     return "| " + " | ".join([f"`{key}`", default.replace('"', ""), str(meaning)]) + " |"

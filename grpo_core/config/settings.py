@@ -1,12 +1,21 @@
 """Every config key, with its type, default and meaning. docs/config.md is generated from this file."""
 
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 Sharding = Literal["none", "zero1", "zero2", "zero3"]
 AttentionName = Literal["flash", "varlen", "sdpa"]
 DtypeName = Literal["float32", "bfloat16"]
+EngineName = Literal["local", "vllm_colocate", "vllm_server"]
+
+# Our own keys decide these, or a run could not be trusted with them changed.
+_FIXED_VLLM_ARGUMENTS = (
+    "model", "revision", "dtype", "max_model_len", "tensor_parallel_size", "pipeline_parallel_size", "quantization",
+    "logprobs_mode", "generation_config", "worker_extension_cls", "load_format", "distributed_executor_backend",
+    "enable_lora", "max_lora_rank", "max_loras", "enable_sleep_mode", "host", "port", "uds",
+)  # fmt: skip
 
 
 class Settings(BaseModel):
@@ -65,8 +74,8 @@ class RewardSettings(Settings):
 
 
 class RolloutSettings(Settings):
-    engine: Literal["auto", "local", "vllm_colocate", "vllm_server"] = "auto"
-    """What samples. `auto` is `local`; the vLLM engines are not built yet."""
+    engine: Literal["auto", EngineName] = "auto"
+    """What samples; see [rollout engines](rollout.md). `auto` is colocated vLLM on GPUs that have it, else local."""
     group_size: int = Field(8, ge=2, le=65_536)
     """Completions for each prompt."""
     max_new_tokens: int = Field(256, ge=1)
@@ -78,7 +87,63 @@ class RolloutSettings(Settings):
     top_p: float = Field(1.0, gt=0, le=1)
     """Sample only from the likeliest tokens that make up this probability."""
     max_batch: int = Field(128, ge=1)
-    """The most samples that one process decodes at once. It changes memory and speed only."""
+    """The most samples that one process or server decodes at once. It changes memory and speed only."""
+    urls: list[str] = Field([], max_length=1024)
+    """Servers that someone else has started, such as `http://node-3:8000`. Unset: the run starts its own."""
+    lag: int = Field(0, ge=0, le=1)
+    """With 1, servers sample the next step while this one trains."""
+    tensor_parallel: int = Field(1, ge=1)
+    """The GPUs of one vLLM engine."""
+    window: int | None = Field(None, ge=2)
+    """vLLM's `max_model_len`. Unset: `data.max_prompt_tokens` plus `max_new_tokens`."""
+    gpu_memory: float | None = Field(None, gt=0, le=1)
+    """vLLM's share of each GPU. Unset: its own default in a server; colocated, 0.3 or what the weights need."""
+    sleep_level: int | None = Field(None, ge=0, le=2)
+    """During training, colocated vLLM keeps all (0), moves its weights to the host (1) or drops them (2). Unset: 1."""
+    offload_model: bool = False
+    """Whether the policy and the reference move to the host while colocated vLLM samples."""
+    offload_optimizer: bool = False
+    """The same for optimizer state."""
+    sync: Literal["auto", "nccl", "files"] = "auto"
+    """How weights reach servers. `auto` is NCCL where both ends have it."""
+    sync_dir: str | None = None
+    """A folder that trainer and servers have under one path, for `files`. Unset: inside the run folder."""
+    verify_every: int = Field(1, ge=1)
+    """Syncs between read-backs of vLLM's checksums. The first two are always read back."""
+    host: str = Field("127.0.0.1", pattern=r"^[\w:][\w.:-]*$")
+    """Where `grpo rollout` listens. Whoever reaches it can replace its weights."""
+    port: int = Field(8000, ge=0, le=65_535)
+    """The port of `grpo rollout`; 0 takes a free one."""
+    vllm: dict[str, JsonValue] = {}
+    """Further arguments for a vLLM that we start, such as `{enforce_eager: true}`."""
+
+    @field_validator("urls", mode="before")
+    @classmethod
+    def _plain_addresses(cls, value: Any) -> list[str]:
+        urls = [str(url).strip().rstrip("/") for url in (value if isinstance(value, list) else filter(None, [value]))]
+        for parts in map(urlsplit, urls):
+            if "@" in parts.netloc or parts.query or parts.fragment:
+                raise ValueError("an address must hold no password or query. Put a token in GRPO_ROLLOUT_TOKEN")
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError("write each address as http://HOST:PORT")
+        return list(dict.fromkeys(url.removesuffix("/v1") for url in urls))
+
+    @field_validator("vllm")
+    @classmethod
+    def _free_arguments(cls, value: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        arguments = {key.replace("-", "_").lstrip("_"): item for key, item in value.items()}
+        for key in arguments:
+            if key in ("api_key", "hf_token"):
+                raise ValueError(f"{key} is a secret, and a config is stored and tracked. Put it in the environment")
+            if key in _FIXED_VLLM_ARGUMENTS:
+                raise ValueError(f"{key} is decided by other settings. Remove it")
+        return {key: item for key, item in arguments.items() if item is not None}
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if (self.urls or self.lag) and self.engine not in ("auto", "vllm_server"):
+            raise ValueError(f"{'urls' if self.urls else 'lag'} needs servers. Set rollout.engine=vllm_server")
+        return self
 
 
 class LoraSettings(Settings):
@@ -129,6 +194,10 @@ class TrainSettings(Settings):
     """The weight of the KL penalty against the starting model."""
     kl_bias_correction: bool = True
     """Whether the KL term is multiplied by the probability ratio, as in TRL 1.20."""
+    importance_sampling: bool | None = None
+    """Whether each token is weighted by the trainer's probability over the engine's. Unset: with vLLM only."""
+    importance_cap: float = Field(2.0, ge=1)
+    """That weight is cut off here."""
     dtype: Literal["auto", DtypeName] = "auto"
     """Compute precision; trained weights stay float32. `auto` is bfloat16 on GPUs that have it."""
     attention: Literal["auto", AttentionName] = "auto"
@@ -197,7 +266,7 @@ class GateSettings(Settings):
 
 class GuardSettings(Settings):
     stall_seconds: float = Field(600, gt=0)
-    """The longest time without progress, which also bounds one call of a reward."""
+    """The longest time without progress, which also bounds one call of a reward or a rollout server."""
     retries: int = Field(1, ge=0)
     """How often a stage is tried again after a crash, a stall or running out of memory."""
     max_hours: float | None = Field(None, gt=0)
@@ -227,6 +296,22 @@ class Config(Settings):
     gate: GateSettings = GateSettings()
     guard: GuardSettings = GuardSettings()
 
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        rollout, needed = self.rollout, self.longest_sequence
+        if rollout.window and rollout.window < needed:
+            raise ValueError(
+                f"rollout.window is {rollout.window}, and data.max_prompt_tokens ({self.data.max_prompt_tokens}) and "
+                f"rollout.max_new_tokens ({rollout.max_new_tokens}) need more. Set rollout.window={needed}"
+            )
+        if rollout.lag and self.train.importance_sampling is False:
+            raise ValueError("rollout.lag must be corrected for. Remove train.importance_sampling=false")
+        return self
+
+    @property
+    def longest_sequence(self) -> int:
+        return self.data.max_prompt_tokens + self.rollout.max_new_tokens
+
     def flat(self) -> dict[str, Any]:
         """Return the settings under their dotted keys."""
         return _flatten(self.model_dump(mode="json"))
@@ -235,7 +320,7 @@ class Config(Settings):
 def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        flat |= _flatten(value, f"{prefix}{key}.") if value and isinstance(value, dict) else {prefix + key: value}
     return flat
 
 

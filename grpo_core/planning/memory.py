@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from grpo_core.config import Config, LoraSettings
 from grpo_core.planning.plan import MemoryEstimate, ModelShape
+from grpo_core.rollout.skinny import copies_weights
 
 GIB = 2**30
 _FLOAT32 = 4
@@ -21,6 +22,7 @@ class Workload:
     packed: bool
     recompute: bool
     on_gpu: bool
+    engine: str = "local"
 
     def estimate(self) -> MemoryEstimate:
         """Assume the worst step: every completion at full length, and every group trained on."""
@@ -125,12 +127,18 @@ class Workload:
 
     def _sampling(self, stage: int) -> int:
         shape, rollout = self.shape, self.config.rollout
+        if self.engine == "vllm_server":
+            return 0
         of_rank = -(-self.config.train.prompts_per_step * rollout.group_size // self.config.parallel.world_size)
         samples = min(rollout.max_batch, of_rank)
         prompts = -(-samples // rollout.group_size) if self.packed else samples
         cached_tokens = prompts * self.longest_prompt + samples * rollout.max_new_tokens
         cache = cached_tokens * shape.layers * 2 * shape.key_heads * shape.head_width * self.compute_bytes
         weights = self._frozen_bytes(shape.parameters) if stage == 3 else self._cast_weights()
+        if not self.on_gpu and self.compute_bytes == _FLOAT32 and copies_weights(rollout.max_new_tokens):
+            weights += shape.parameters * _FLOAT32
+        if self.engine == "vllm_colocate":  # The least that it needs. It fills its share of the GPU with more cache.
+            weights = shape.parameters * self.compute_bytes // rollout.tensor_parallel
         return cache + samples * shape.vocabulary * _FLOAT32 * 4 + weights
 
     def _cast_weights(self) -> int:

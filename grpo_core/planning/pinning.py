@@ -17,9 +17,12 @@ from grpo_core.run_folder import RunFolder
 # These leave every past and future update as it is, or only say how far to go. Data and a model folder are
 # compared by content, so they may move.
 _FREE_TO_CHANGE = (
-    "model", "data.train", "data.eval", "rollout.engine", "rollout.max_batch", "train.steps", "train.epochs",
-    "train.dtype", "train.attention", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.save_every",
-    "train.keep_checkpoints", "parallel", "evaluation", "gate", "guard",
+    "model", "data.train", "data.eval", "train.steps", "train.epochs", "train.dtype", "train.attention",
+    "train.micro_batch_tokens", "train.gradient_checkpointing", "train.save_every", "train.keep_checkpoints",
+    "rollout.engine", "rollout.max_batch", "rollout.urls", "rollout.tensor_parallel", "rollout.window",
+    "rollout.gpu_memory", "rollout.sleep_level", "rollout.offload_model", "rollout.offload_optimizer", "rollout.sync",
+    "rollout.sync_dir", "rollout.verify_every", "rollout.host", "rollout.port", "rollout.vllm",
+    "parallel", "evaluation", "gate", "guard",
 )  # fmt: skip
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 

@@ -1,11 +1,11 @@
 """The plan: the settings, and everything that was derived from them and pinned. It is stored as `plan.json`."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from grpo_core.config import Config
-from grpo_core.config.settings import DtypeName
+from grpo_core.config.settings import DtypeName, EngineName
 from grpo_core.data.prepare import DataSummary
 from grpo_core.errors import InputError, first_line
 from grpo_core.run_folder import RunFolder
@@ -58,7 +58,7 @@ class Plan(BaseModel):
     reward_code: dict[str, str]
     steps: int
     completions_per_step: int
-    engine: Literal["local"]
+    engine: EngineName
     device: Literal["cpu", "cuda"]
     gpus: list[Gpu]
     dtype: DtypeName
@@ -66,6 +66,9 @@ class Plan(BaseModel):
     gradient_checkpointing: bool
     memory: MemoryEstimate
     notes: list[str]
+    vllm: dict[str, Any] = {}  # Its arguments, if the run starts it.
+    sleep_level: int = 0
+    may_use_nccl: bool = False
 
     @classmethod
     def read(cls, run: RunFolder) -> "Plan":
@@ -75,6 +78,15 @@ class Plan(BaseModel):
             raise InputError(
                 f"{run.plan} cannot be read ({first_line(error)}). Restore it, or start a new run."
             ) from None
+
+    @property
+    def has_managed_server(self) -> bool:
+        return self.engine == "vllm_server" and not self.config.rollout.urls
+
+    @property
+    def corrects_mismatch(self) -> bool:
+        chosen = self.config.train.importance_sampling
+        return self.engine != "local" if chosen is None else chosen
 
     def epochs_after(self, steps: int) -> float:
         return steps * self.config.train.prompts_per_step / self.data.train_rows
@@ -87,4 +99,6 @@ class Plan(BaseModel):
         if not failed_pass_tokens:  # It was not a training pass that failed.
             samples = max(config.rollout.max_batch // 2, 1)
             smaller |= {"rollout": config.rollout.model_copy(update={"max_batch": samples})}  # type: ignore[dict-item]
-        return self.model_copy(update={"config": config.model_copy(update=smaller)})
+        config = config.model_copy(update=smaller)
+        vllm = self.vllm and self.vllm | {"max_num_seqs": config.rollout.max_batch}
+        return self.model_copy(update={"config": config, "vllm": vllm})

@@ -5,6 +5,7 @@ import math
 import shutil
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import psutil
 import yaml
@@ -12,11 +13,12 @@ from transformers import PreTrainedConfig
 
 from grpo_core import progress
 from grpo_core.config import Config
-from grpo_core.config.settings import DtypeName
+from grpo_core.config.settings import DtypeName, EngineName
 from grpo_core.config.zero_file import ZeroFile
 from grpo_core.data.prepare import DataSummary, Preparation
 from grpo_core.errors import InputError
 from grpo_core.files import publish, write_json, write_text
+from grpo_core.planning import engines
 from grpo_core.planning.machine import check_disk, gpus_have_bfloat16, visible_gpus
 from grpo_core.planning.memory import GIB, Workload
 from grpo_core.planning.pinning import check_same_plan, pinned_plan
@@ -33,7 +35,7 @@ _NOMINAL_GPU_BYTES = 80 * 10**9
 def prepare_run(run: RunFolder, config: Config, model: ModelSource) -> Plan:
     """Plan, prepare the rows, and store both. If the plan is refused, the run folder stays as it was."""
     pinned, draft = pinned_plan(run), run.scratch / "rows"
-    plan = make_plan(config, model, draft, pinned_dtype=pinned.dtype if pinned else None)
+    plan = make_plan(config, model, draft, pinned.dtype if pinned else None, pinned.engine if pinned else None)
     if pinned:
         check_same_plan(run, pinned, plan)
     if plan.gpus and len(plan.gpus) < config.parallel.processes:
@@ -51,13 +53,22 @@ def prepare_run(run: RunFolder, config: Config, model: ModelSource) -> Plan:
     return plan
 
 
-def make_plan(config: Config, model: ModelSource, rows_folder: Path, pinned_dtype: DtypeName | None = None) -> Plan:
+def make_plan(
+    config: Config,
+    model: ModelSource,
+    rows_folder: Path,
+    pinned_dtype: DtypeName | None = None,
+    pinned_engine: EngineName | None = None,
+) -> Plan:
     """What only this machine lacks is a note here, not an error: a plan is often made for another machine."""
     progress.phase("download", model.name)
     model_config, tokenizer = open_config(model), open_tokenizer(model)
     shape, not_packable = _shape(model_config, config), why_not_packable(model_config)
     _check_sequence_size(config, shape, not_packable)
     _check_window(config, model_config)
+    train, rollout, gpus = config.train, config.rollout, visible_gpus()
+    engine = engines.choose_engine(config, shape, on_gpu=bool(gpus), pinned=pinned_engine)
+    engines.check_engine(config, engine, shape)
 
     rewards = load_rewards(config.rewards)
     data = Preparation(config.data, tokenizer, columns_for_every_row(rewards)).write(rows_folder)
@@ -68,13 +79,12 @@ def make_plan(config: Config, model: ModelSource, rows_folder: Path, pinned_dtyp
             f"{shape.vocabulary}. Save the model with the tokenizer that belongs to it."
         )
 
-    train, gpus = config.train, visible_gpus()
-    dtype = (
-        train.dtype if train.dtype != "auto" else pinned_dtype or ("bfloat16" if gpus_have_bfloat16() else "float32")
-    )
+    dtype = _dtype(config, pinned_dtype)
     recompute = bool(gpus) if train.gradient_checkpointing is None else train.gradient_checkpointing
     compute_bytes = 2 if dtype == "bfloat16" else 4
-    workload = Workload(config, shape, data.longest_prompt, compute_bytes, not not_packable, recompute, bool(gpus))
+    workload = Workload(
+        config, shape, data.longest_prompt, compute_bytes, not not_packable, recompute, bool(gpus), engine
+    )
     memory = workload.estimate()
     plan = Plan(
         config=config,
@@ -84,18 +94,45 @@ def make_plan(config: Config, model: ModelSource, rows_folder: Path, pinned_dtyp
         reward_code={reward.name: reward.code_hash for reward in rewards if reward.code_hash},
         steps=train.steps or math.ceil(Fraction(str(train.epochs)) * data.train_rows / train.prompts_per_step),
         completions_per_step=train.prompts_per_step * config.rollout.group_size,
-        engine="local",
+        engine=engine,
         device="cuda" if gpus else "cpu",
         gpus=gpus,
         dtype=dtype,
         packed=not not_packable,
         gradient_checkpointing=recompute,
         memory=memory,
-        notes=_notes(config, data, not_packable) + _memory_notes(workload, memory, gpus),
+        notes=_notes(config, engine, data, not_packable) + _memory_notes(workload, memory, gpus),
     )
+    if engine == "vllm_colocate" or plan.has_managed_server:
+        plan.vllm = engines.vllm_arguments(config, model, shape, dtype, gpus, colocated=engine == "vllm_colocate")
+    if engine == "vllm_colocate":
+        plan.sleep_level = engines.sleep_level(config, on_gpu=bool(gpus))
+    if engine == "vllm_server" and gpus:
+        plan.may_use_nccl = rollout.sync == "nccl" or (rollout.sync == "auto" and engines.has_vllm())
+    engines.check_server_gpus(plan)
     if problem := _missing_software(plan):
         plan.notes.append(problem)
     return plan
+
+
+def plan_server(config: Config, model: ModelSource) -> tuple[dict[str, Any], list[Gpu]]:
+    """Return the arguments of a stand-alone rollout server, and the GPUs that it may take. It needs no data."""
+    if not engines.has_vllm():
+        raise InputError("A rollout server needs vLLM. Install the extra: pip install '.[vllm]'")
+    config = config.model_copy(update={"rollout": config.rollout.model_copy(update={"urls": []})})
+    model_config, gpus = open_config(model), visible_gpus()
+    shape = _shape(model_config, config)
+    _check_window(config, model_config)
+    engines.check_engine(config, "vllm_server", shape)
+    if 0 < len(gpus) < (size := config.rollout.tensor_parallel):
+        raise InputError(f"rollout.tensor_parallel is {size}, and {len(gpus)} GPUs are visible. Lower it.")
+    return engines.vllm_arguments(config, model, shape, _dtype(config, None), gpus, colocated=False), gpus
+
+
+def _dtype(config: Config, pinned: DtypeName | None) -> DtypeName:
+    if config.train.dtype != "auto":
+        return config.train.dtype
+    return pinned or ("bfloat16" if gpus_have_bfloat16() else "float32")
 
 
 def _shape(model_config: PreTrainedConfig, config: Config) -> ModelShape:
@@ -144,6 +181,8 @@ def _check_window(config: Config, model_config: PreTrainedConfig) -> None:
             f"data.max_prompt_tokens ({prompt}) and rollout.max_new_tokens ({completion}) need a window of "
             f"{prompt + completion} tokens, and the model's is {window}. Lower them to add up to {window} or less."
         )
+    if window and 0 < window < (config.rollout.window or 0):
+        raise InputError(f"rollout.window is beyond the model's {window} tokens. Set it to {prompt + completion}.")
 
 
 def _missing_software(plan: Plan) -> str | None:
@@ -154,17 +193,19 @@ def _missing_software(plan: Plan) -> str | None:
         return f"train.attention {config.train.attention} needs a GPU and bfloat16. Set it to auto."
     if config.train.attention == "flash" and importlib.util.find_spec("flash_attn") is None:
         return "train.attention flash needs flash-attn. Install the extra: pip install '.[flash-attn]'"
-    return None
+    return engines.missing_for_engine(plan)
 
 
-def _notes(config: Config, data: DataSummary, not_packable: str | None) -> list[str]:
+def _notes(config: Config, engine: EngineName, data: DataSummary, not_packable: str | None) -> list[str]:
     notes = []
     if not_packable:
         notes.append(f"This model trains on plain rows, without sharing prompts: {not_packable}.")
     if config.rollout.top_k or config.rollout.top_p < 1:
         notes.append(
             "With rollout.top_k or top_p, samples come from a narrower distribution than the one that is trained, "
-            "and the gradient is not corrected for that."
+            "and the gradient is not corrected for the tokens that are left out."
+            + " vLLM reports the narrowed probabilities, so logprob_gap includes the difference."
+            * (engine != "local")
         )
     if data.train_rows < config.train.prompts_per_step:
         notes.append(f"There are only {data.train_rows} training rows, so each step repeats some.")

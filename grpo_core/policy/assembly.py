@@ -30,6 +30,7 @@ class Models:
     shards: Shards
     reference: Reference | None
     adapter: "PeftModel | None"
+    frozen: Policy | None = None  # The reference's own model, if it has one.
 
 
 def open_leader_first(source: ModelSource, world: World) -> PreTrainedModel:
@@ -58,10 +59,14 @@ def assemble(
         policy.recompute_layers(reentrant=config.parallel.sharding == "zero3")
     shards = _shard(policy, config, world)
 
-    reference: Reference | None = None
-    if config.train.beta:
-        reference = _with_adapter_off(shards, adapter) if adapter else _frozen_copy(start, config, compute, world)
-    return Models(shards, reference and torch.no_grad()(reference), adapter)
+    reference, frozen = None, None
+    if config.train.beta and adapter:
+        reference = _with_adapter_off(shards, adapter)
+    elif config.train.beta:
+        starting_model = open_leader_first(start, world).requires_grad_(False)
+        frozen = Policy(starting_model, config.rollout.temperature, compute, world)
+        reference = _place_reference(frozen, config, world)
+    return Models(shards, reference and torch.no_grad()(reference), adapter, frozen)
 
 
 def _shard(policy: Policy, config: Config, world: World) -> Shards:
@@ -86,14 +91,11 @@ def _with_adapter_off(shards: Shards, adapter: "PeftModel") -> Reference:
     return logprobs
 
 
-def _frozen_copy(start: ModelSource, config: Config, compute: Compute, world: World) -> Reference:
-    reference = Policy(
-        open_leader_first(start, world).requires_grad_(False), config.rollout.temperature, compute, world
-    )
+def _place_reference(reference: Policy, config: Config, world: World) -> Reference:
     if config.parallel.sharding == "zero3":
         from grpo_core.policy.zero import shard_reference
 
         engine = shard_reference(reference, config, world)
         return lambda batch: engine(batch)
-    place(reference, world.device, compute.dtype)
+    place(reference, world.device, reference.compute.dtype)
     return reference.forward

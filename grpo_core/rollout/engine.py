@@ -25,7 +25,7 @@ class Request:
 @dataclass(frozen=True)
 class Completion:
     token_ids: list[int]  # With the stop token, if it came.
-    logprobs: list[float]  # After temperature and before top-k and top-p, which is what the trainer computes.
+    logprobs: list[float]  # After temperature, as the trainer computes them. vLLM's are also after top-k and top-p.
     chosen: list[bool]  # Whether the policy chose each token. Only those are trained on.
     truncated: bool
 

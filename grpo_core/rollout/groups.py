@@ -28,22 +28,39 @@ class GroupSampler:
         self._engine, self._tokenizer, self._sampling = engine, tokenizer, sampling
         self._group_size, self._world = group_size, world
         self._known_ids = len(tokenizer)
+        self._synced_seconds = 0.0
 
     def sample(self, rows: Sequence[Row], run_seed: int, step: int) -> list[Group]:
         progress.phase("sample")
-        size = self._group_size
-        requests = [
-            Request(tuple(row.token_ids), derive_seed(run_seed, "sample", step, slot, sample))
-            for slot, row in enumerate(rows)
-            for sample in range(size)
-        ]
-        completions = self._world.gather(self._engine.generate(self._world.share(requests), self._sampling))
+        size, completions = self._group_size, self._complete(rows, run_seed, step)
         groups = []
         for slot, row in enumerate(rows):
             members = completions[slot * size : (slot + 1) * size]
             texts = [self._text(completion) for completion in members]
             groups.append(Group(row, members, texts, derive_seed(run_seed, "reward", step, slot)))
         return groups
+
+    def ahead(self) -> list[Completion] | None:
+        """Return the next step's samples, if they are drawn a step early. Every rank calls it."""
+        return None
+
+    def measures(self) -> dict[str, float]:
+        """Return what the engine adds to a step's metrics."""
+        if (total := getattr(self._engine, "sync_seconds", None)) is None:
+            return {}
+        before, self._synced_seconds = self._synced_seconds, total
+        return {"sync_seconds": total - before}
+
+    def _complete(self, rows: Sequence[Row], run_seed: int, step: int) -> list[Completion]:
+        return self._world.gather(self._engine.generate(self._own_requests(rows, run_seed, step), self._sampling))
+
+    def _own_requests(self, rows: Sequence[Row], run_seed: int, step: int) -> list[Request]:
+        requests = [
+            Request(tuple(row.token_ids), derive_seed(run_seed, "sample", step, slot, sample))
+            for slot, row in enumerate(rows)
+            for sample in range(self._group_size)
+        ]
+        return self._world.share(requests)
 
     def _text(self, completion: Completion) -> str:
         token_ids = completion.token_ids if completion.truncated else completion.token_ids[:-1]

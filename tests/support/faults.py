@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from multiprocessing.shared_memory import SharedMemory
 
 import psutil
 
@@ -75,6 +76,11 @@ def blocks_exit():
 
 def aborts_at_exit():
     atexit.register(os.abort)
+
+
+def holds_shared_memory():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    print(SharedMemory(create=True, size=1).name)
 
 
 def leaves_a_disguised_daemon():

@@ -20,13 +20,16 @@ class Notices(Reporter):
 
 
 class Supervised:
-    def __init__(self, folder, ranks=None, **guard):
+    def __init__(self, folder, ranks=None, service=None, **guard):
         self.folder, self.notices, self._ranks = RunFolder(folder / "run"), Notices(), ranks
+        self._service = service
         self.folder.create()
         self._supervisor = Supervisor(self.folder, GuardSettings(**{"retries": 0} | guard), self.notices)
 
     def run(self, entry="steps", **arguments):
-        return self._supervisor.run(Job("train", f"tests.support.workers:{entry}", arguments, self._ranks))
+        return self._supervisor.run(
+            Job("train", f"tests.support.workers:{entry}", arguments, self._ranks, service=self._service)
+        )
 
     def failure(self, entry="steps", **arguments):
         with pytest.raises(StageFailed) as caught:

@@ -8,7 +8,7 @@ from grpo_core import errors, progress
 from tests.support import faults
 
 
-def steps(job, fault=None, rank=0, pause=0.0, marker=None):
+def steps(job, fault=None, rank=0, pause=0.0, marker=None, urls=()):
     """Take three steps. At the second, `rank` meets each of the faults, but only once if there is a `marker`."""
     world = None
     if "RANK" in os.environ:

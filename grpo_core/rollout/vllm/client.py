@@ -1,0 +1,129 @@
+"""Talking to one stock `vllm serve`. Every call has a deadline, and a failure carries the server's own message."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+import aiohttp
+
+from grpo_core.errors import GrpoError, InputError, first_line
+from grpo_core.planning.plan import Plan
+from grpo_core.rollout.vllm.settings import EXTENSION, TOKEN_VARIABLE
+
+_LONGEST_MESSAGE = 800
+
+
+class ServerError(RuntimeError):
+    """A server failed or fell silent. Another may take its work, and a retry may find it well again."""
+
+
+@dataclass(frozen=True)
+class Description:
+    model: str  # The name that requests must give.
+    tensor_parallel: int
+    workers: int
+    has_nccl: bool
+    adapter_rank: int  # The largest adapter that it can take and prove to hold; 0 for none.
+
+
+class Server:
+    description: Description
+
+    def __init__(self, url: str, timeout: float, token: str | None = None) -> None:
+        self.url, self.timeout, self._token = url, timeout, token
+
+    def __str__(self) -> str:
+        return f"The rollout server at {self.url}"
+
+    def session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {self._token}"} if self._token else {},
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),  # An idle connection may be closed under us.
+            timeout=aiohttp.ClientTimeout(total=None),
+            read_bufsize=1 << 23,  # Bounds a line of a stream, and the first repeats the prompt.
+        )
+
+    @asynccontextmanager
+    async def request(
+        self, session: aiohttp.ClientSession, method: str, route: str, **options: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with session.request(method, self.url + route, allow_redirects=False, **options) as reply:
+                if reply.status != 200:
+                    raise self._refusal(route, reply.status, await reply.text(errors="replace"))
+                yield reply
+        except TimeoutError:
+            raise ServerError(f"{self} did not answer {route} within {self.timeout:g} s") from None
+        except aiohttp.ClientError as error:
+            raise ServerError(f"{self} is gone or cannot be reached ({first_line(error)})") from None
+
+    async def call(self, route: str, body: Any = None, method: str = "POST") -> Any:
+        deadline = aiohttp.ClientTimeout(total=self.timeout)
+        async with (
+            self.session() as session,
+            self.request(session, method, route, json=body, timeout=deadline) as reply,
+        ):
+            text = await reply.text(errors="replace")
+        try:
+            return json.loads(text)
+        except ValueError:
+            return text
+
+    async def run_on_workers(self, method: str, **arguments: str) -> list[Any]:
+        return (await self.call("/collective_rpc", {"method": method, "kwargs": arguments}))["results"]
+
+    async def check(self, plan: Plan) -> None:
+        """Refuse a server that would sample something other than the plan says, and note what it can do."""
+        try:
+            card = (await self.call("/v1/models", method="GET"))["data"][0]
+            self._check_card(card, plan)
+            stated = (await self.call("/server_info?config_format=json", method="GET"))["vllm_config"]
+            model, parallel, lora = (stated[f"{part}_config"] for part in ("model", "parallel", "lora"))
+            for flag, value, wanted in [
+                ("dtype", model["dtype"].removeprefix("torch."), plan.dtype),
+                ("logprobs-mode", model["logprobs_mode"], "processed_logprobs"),
+                ("pipeline-parallel-size", parallel["pipeline_parallel_size"], 1),
+            ]:
+                if value != wanted:
+                    raise InputError(f"{self} runs with --{flag} {value}. Start it with --{flag} {wanted}.")
+            can_prove_adapter = lora and lora["max_loras"] == 1 and parallel["worker_extension_cls"] == EXTENSION
+            self.description = Description(
+                model=card["id"],
+                tensor_parallel=parallel["tensor_parallel_size"],
+                workers=(await self.call("/get_world_size", method="GET"))["world_size"],
+                has_nccl=(stated["weight_transfer_config"] or {}).get("backend") == "nccl",
+                adapter_rank=lora["max_lora_rank"] if can_prove_adapter else 0,
+            )
+        except (LookupError, TypeError):
+            raise InputError(f"{self} does not answer as vLLM 0.32 does. Check rollout.urls.") from None
+
+    def _check_card(self, card: dict[str, Any], plan: Plan) -> None:
+        # Another machine has the model under another path. Its weights are replaced and checked in any case.
+        names = {PurePosixPath(name).name.lower() for name in (card["id"], card["root"])}
+        if PurePosixPath(plan.model.name).name.lower() not in names:
+            raise InputError(
+                f"{self} serves {card['root']}, and this run trains {plan.model.name}. Start it on that model; "
+                f"if it is the same one, with --served-model-name {PurePosixPath(plan.model.name).name}."
+            )
+        if card["max_model_len"] < (needed := plan.config.longest_sequence):
+            raise InputError(
+                f"{self} has a window of {card['max_model_len']} tokens, and data.max_prompt_tokens and "
+                f"rollout.max_new_tokens need {needed}. Lower them, or start it with --max-model-len {needed}."
+            )
+
+    def quote(self, text: str) -> str:
+        """Make a server's words fit in a message of ours."""
+        return " ".join((text.replace(self._token, "***") if self._token else text).split())[:_LONGEST_MESSAGE]
+
+    def _refusal(self, route: str, status: int, text: str) -> Exception:
+        message = f"{self} answered {route} with {status}: {self.quote(text)}"
+        if status in (401, 403):
+            return InputError(f"{message}. Put its bearer token in {TOKEN_VARIABLE}.")
+        if status == 404 and not route.startswith("/v1/"):
+            return InputError(f"{message}. Start it with VLLM_SERVER_DEV_MODE=1, or with `grpo rollout`.")
+        if status == 404 and route == "/v1/models":
+            return InputError(f"{message}. Give rollout.urls the address of a vLLM server, without /v1.")
+        return ServerError(message) if status >= 500 or status in (408, 429) else GrpoError(message)

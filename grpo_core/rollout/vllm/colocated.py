@@ -1,0 +1,131 @@
+"""The engine that runs vLLM inside the training ranks, each on its rank's device."""
+
+import os
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from grpo_core import progress, teardown
+from grpo_core.errors import GrpoError
+from grpo_core.planning.plan import Plan
+from grpo_core.policy.offload import Offload
+from grpo_core.rollout.engine import Completion, Request, Sampling
+from grpo_core.rollout.vllm import settings
+from grpo_core.rollout.vllm.checksums import Checksums, Shard
+from grpo_core.rollout.vllm.weights import Holdings, Parcel, PolicyWeights, write_adapter
+from grpo_core.world import World
+
+
+class ColocatedEngine:
+    """Build it before the trainer's models: vLLM claims its share of a device only if that much is free."""
+
+    def __init__(self, plan: Plan, scratch: Path, world: World) -> None:
+        self._plan, self._rollout, self._world = plan, plan.config.rollout, world
+        self._shard = Shard(world.rank % self._rollout.tensor_parallel, self._rollout.tensor_parallel)
+        self._adapter_folder = scratch / f"adapter-{world.rank}"
+        self._adapter: Any = None
+        self.sync_seconds = 0.0
+
+        progress.phase("load", "vLLM")
+        os.environ.update(settings.ENVIRONMENT | dict(os.environ) | settings.NO_TELEMETRY)
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        # torch tells us about the old names that vLLM uses.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+        from vllm import LLM
+
+        launcher = "external_launcher" if torch.distributed.is_initialized() else "uni"
+        # It loads no weights of its own, since ours are sent before every sample.
+        self._llm = LLM(**plan.vllm, distributed_executor_backend=launcher, load_format="dummy")
+        teardown.register(self._llm.llm_engine.engine_core.shutdown)
+        self._sleep()
+
+    def follow(self, weights: PolicyWeights, offload: Offload | None = None) -> None:
+        """Sample from these weights, as they change."""
+        self._offload = offload or Offload()
+        self._holdings = Holdings(weights, self._rollout.verify_every, takes_adapter="enable_lora" in self._plan.vllm)
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        """The ranks of a tensor-parallel group are one engine: each must send all their requests, in one order."""
+        first = self._world.rank - self._shard.rank
+        shares = self._world.gather([list(requests)])[first : first + self._shard.size]
+        with self._awake():
+            progress.phase("sample")
+            completions = self._sample([request for share in shares for request in share], sampling)
+        start = sum(map(len, shares[: self._shard.rank]))
+        return completions[start : start + len(requests)]
+
+    @contextmanager
+    def _awake(self) -> Iterator[None]:
+        """The cache wakes last, into the room that the trainer's weights leave once they have been sent."""
+        start, offloaded = time.perf_counter(), ExitStack()
+        progress.phase("sync")
+        offloaded.enter_context(self._offload.optimizer())
+        self._wake("weights")
+        for parcel in self._holdings.missing():
+            self._load(parcel)
+        offloaded.enter_context(self._offload.model())
+        self._wake("kv_cache")
+        if not self._llm.reset_prefix_cache():
+            raise GrpoError("vLLM did not clear its prefix cache, so old weights would linger in the samples.")
+        self.sync_seconds += time.perf_counter() - start
+        yield  # After an error the process ends at once, so nothing is put back.
+        self._sleep()
+        if self._plan.sleep_level == 2:
+            self._holdings.forget()
+        offloaded.close()
+
+    def _load(self, parcel: Parcel) -> None:
+        is_due = self._holdings.is_check_due
+        checksums = Checksums(parcel, [self._shard] * is_due, self._plan.shape.key_heads)
+        if parcel.is_adapter:
+            from vllm.lora.request import LoRARequest
+
+            rank = write_adapter(checksums.tensors(), self._adapter_folder)
+            number = self._adapter.lora_int_id + 1 if self._adapter else 1
+            self._adapter = LoRARequest(settings.ADAPTER, number, str(self._adapter_folder))
+            self._llm.llm_engine.add_lora(self._adapter)
+            question: tuple[str, dict[str, Any]] = "adapter_checksums", {"rank": rank}
+        else:
+            self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": checksums.tensors()})
+            question = "compute_weight_checksums", {}
+        if is_due:
+            (reported,) = self._llm.collective_rpc(question[0], kwargs=question[1])
+            checksums.verify(f"vLLM on rank {self._world.rank}", reported, self._shard.size)
+
+    def _sample(self, requests: list[Request], sampling: Sampling) -> list[Completion]:
+        from vllm import SamplingParams
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import RequestOutputKind
+
+        engine = self._llm.llm_engine
+        outputs: dict[int, Any] = {}
+        for index, request in enumerate(requests):
+            stated = settings.sampling_parameters(request, sampling)
+            parameters = SamplingParams(**stated, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
+            prompt = tokens_input(list(request.prompt_ids))
+            engine.add_request(str(index), prompt, parameters, lora_request=self._adapter)
+        while engine.has_unfinished_requests():  # `LLM.generate` is this loop, without a sign of progress.
+            outputs |= {int(output.request_id): output.outputs[0] for output in engine.step() if output.finished}
+            progress.tick()
+
+        completions = []
+        for index in range(len(requests)):
+            token_ids = list(outputs[index].token_ids)
+            logprobs = [scores[token].logprob for token, scores in zip(token_ids, outputs[index].logprobs, strict=True)]
+            truncated = token_ids[-1] not in sampling.stop_ids
+            completions.append(Completion(token_ids, logprobs, [True] * len(token_ids), truncated))
+        return completions
+
+    def _sleep(self) -> None:
+        if self._plan.sleep_level:
+            self._llm.sleep(self._plan.sleep_level)
+
+    def _wake(self, what: str) -> None:
+        if self._plan.sleep_level:
+            torch.cuda.empty_cache()  # vLLM maps its memory afresh, and cannot take what torch has cached.
+            self._llm.wake_up([what])

@@ -1,0 +1,31 @@
+"""What every vLLM engine of ours is told. Nothing here imports torch or vLLM."""
+
+from typing import Any
+
+from grpo_core.rollout.engine import Request, Sampling
+
+EXTENSION = "grpo_core.rollout.vllm.worker.Extension"
+ADAPTER = "grpo-adapter"
+TOKEN_VARIABLE = "GRPO_ROLLOUT_TOKEN"
+
+NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "VLLM_DO_NOT_TRACK": "1"}
+ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", **NO_TELEMETRY}
+
+
+def sampling_parameters(request: Request, sampling: Sampling) -> dict[str, Any]:
+    """One sample a request: with `n`, sample i gets seed + i. All is spelled out, so that no default leaks in."""
+    return {
+        "seed": request.seed,
+        "max_tokens": sampling.max_new_tokens,
+        "stop_token_ids": sorted(sampling.stop_ids),
+        "ignore_eos": True,
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+        "watermarking": False,
+        "logprobs": 0,
+    }

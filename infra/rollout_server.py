@@ -1,0 +1,126 @@
+"""Stock `vllm serve` under a keeper: the managed server of a run, and the one of `grpo rollout`."""
+
+import ipaddress
+import itertools
+import json
+import re
+import signal
+import socket
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from grpo_core.errors import InputError
+from grpo_core.rollout.vllm import settings
+from infra.child import Child
+from infra.diagnosis import Failure
+from infra.watch import ProcessWatch
+
+_TAIL_BYTES, _TAIL_LINES = 1 << 16, 12
+_EXCEPTION = re.compile(r"\b[\w.]*(?:Error|Exception): \S.*|\berror: \S.*")
+_ENVIRONMENT = {"VLLM_SERVER_DEV_MODE": "1"}  # The routes for weights exist only with this.
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class RolloutServer:
+    """A supervisor's `Service`. With no port, each start takes a free one."""
+
+    def __init__(
+        self,
+        arguments: Mapping[str, Any],
+        environment: Mapping[str, str],
+        logs: Path,
+        locks: Sequence[int],
+        host: str = "127.0.0.1",
+        port: int = 0,
+    ) -> None:
+        self._arguments, self._logs, self._locks, self._host, self._port = arguments, logs, locks, host, port
+        self._environment = settings.ENVIRONMENT | dict(environment) | settings.NO_TELEMETRY | _ENVIRONMENT
+        if arguments.get("enable_lora"):
+            self._environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        self._child: Child | None = None
+        self._running = ExitStack()
+        self.is_ready = False
+
+    def start(self) -> dict[str, Any]:
+        """Start it unless it runs, without waiting for it. Return what a job must be told to find it."""
+        if self._child is None or self._child.has_ended:
+            self.stop()
+            port = self._claim_port()
+            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host)
+            self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            self.log = next(log for n in itertools.count(1) if not (log := self._logs / f"rollout-{n}.log").exists())
+            child = Child(self._command(port), self._environment, self.log, self._locks)
+            self._child, self._watch, self._asked_at = self._running.enter_context(child), ProcessWatch(), 0.0
+        return {"urls": [self.url]}
+
+    def stop(self) -> None:
+        self._child, self.is_ready = None, False
+        self._running.close()
+
+    def failure(self, stall_seconds: float) -> Failure | None:
+        """Look at it. Once it is ready, the deadlines of its callers judge whether it makes progress."""
+        assert self._child is not None
+        if self._child.has_ended:
+            status = self._child.status
+            how = f"exited with status {status}"
+            if status is None or status < 0:
+                how = f"was killed by {signal.Signals(-status).name}" if status else "lost its keeper"
+            return self._failure("crash", how + ("" if self.is_ready else " while it started"))
+        if not self.is_ready and time.monotonic() - self._asked_at > 0.5:
+            self._watch.follow(self._child.pid)
+            self._watch.look()
+            self.is_ready, self._asked_at = self._answers(), time.monotonic()
+            if not self.is_ready and self._watch.is_overdue(stall_seconds):
+                return self._failure("stall", f"stalled while it started: no progress for {stall_seconds:g} s")
+        return None
+
+    def _failure(self, kind: Any, how: str) -> Failure:
+        with self.log.open("rb") as log:
+            log.seek(max(self.log.stat().st_size - _TAIL_BYTES, 0))
+            text = log.read().decode(errors="replace")
+        # A worker's exception comes first. Those of the engine and the server only say that it failed.
+        first = f": {match[0][:600]}" if (match := _EXCEPTION.search(text)) else ""
+        tail = "".join(f"\n  {line[:300]}" for line in text.splitlines()[-_TAIL_LINES:])
+        cause = f"the rollout server {how}{first}" + (f"\nIts log ends:{tail}" if tail else "")
+        return Failure(phase="rollout", cause=cause, kind=kind, log=str(self.log))
+
+    def _answers(self) -> bool:
+        with suppress(httpx.HTTPError):
+            return httpx.get(f"{self.url}/health", trust_env=False, verify=False, timeout=0.5).is_success
+        return False
+
+    def _claim_port(self) -> int:
+        """vLLM binds with SO_REUSEPORT, so it would quietly share a port with another server."""
+        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        try:
+            with socket.create_server((self._host, self._port), family=family) as probe:
+                return probe.getsockname()[1]
+        except OSError as error:
+            raise InputError(
+                f"Cannot listen on {self._host}:{self._port} ({error.strerror}). Change rollout.host or rollout.port."
+            ) from None
+
+    def _command(self, port: int) -> list[str]:
+        arguments = {**self._arguments, "host": self._host, "port": port, "disable_uvicorn_access_log": True}
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", arguments.pop("model")]
+        for key, value in arguments.items():
+            flag = key.replace("_", "-")
+            if isinstance(value, bool):
+                command.append(f"--{flag}" if value else f"--no-{flag}")
+            elif isinstance(value, list):
+                command += [f"--{flag}", *map(str, value)]
+            else:
+                command += [f"--{flag}", json.dumps(value) if isinstance(value, dict) else str(value)]
+        return command

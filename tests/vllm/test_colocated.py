@@ -1,0 +1,98 @@
+"""Real vLLM inside real training ranks."""
+
+import re
+
+import pytest
+
+from grpo_core.config import GuardSettings
+from grpo_core.files import read_json, read_lines
+from infra.reporting import Reporter
+from infra.supervisor import Job, Supervisor
+from tests.support import tiny
+from tests.support.processes import PATIENCE, start
+from tests.support.project import ROOT, SUPPORT, Project, metrics
+from tests.vllm import ranks
+
+pytestmark = pytest.mark.vllm
+
+COMMON = "rollout.engine=vllm_colocate parallel.processes=2 train.steps=3 train.learning_rate=0.03 train.beta=0.01"
+SPLIT, OFFLOAD = "rollout.tensor_parallel=2", "rollout.offload_model=true rollout.offload_optimizer=true"
+NO_WINDOW = {"use_sliding_window": False, "layer_types": None}  # vLLM refuses a Qwen with one in only some layers.
+QWEN2 = NO_WINDOW | {"hidden_size": 128}  # vLLM takes the width of its heads from this, whatever head_dim says.
+CASES = {  # An architecture, changes to it, and overrides.
+    "two engines": ("llama", {}, "rollout.temperature=0.6 rollout.group_size=3 train.prompts_per_step=1"),
+    "untied": ("qwen3", NO_WINDOW | {"tie_word_embeddings": False}, f"{SPLIT} rollout.sleep_level=1 {OFFLOAD}"),
+    "biases": ("qwen2", QWEN2, f"{SPLIT} parallel.sharding=zero2 {OFFLOAD}"),
+    "one key head": ("mistral", {"num_key_value_heads": 1}, f"{SPLIT} parallel.sequence=2"),
+    "gemma": ("gemma", {}, SPLIT),
+    "gemma2": ("gemma2", {}, SPLIT),
+    "gemma3": ("gemma3_text", {}, SPLIT),
+    "deep sleep": ("llama", {}, f"{SPLIT} rollout.sleep_level=2 parallel.sharding=zero3 {OFFLOAD}"),
+    "deep sleep, no update": ("llama", {}, f"rollout.sleep_level=2 rewards={SUPPORT}/rewards.py:constant train.beta=0"),
+    "merged": ("llama", {}, f"{SPLIT} rollout.sleep_level=2 train.lora=true parallel.sharding=zero3"),
+    "adapter": ("qwen3", NO_WINDOW, f"{SPLIT} train.lora.rank=3 parallel.sharding=zero3 {OFFLOAD}"),
+    "some adapters": ("llama", {}, "train.lora.targets=[v_proj,down_proj]"),
+}
+FAULTS = {"ignores_weights": "does not hold them", "keeps_its_cache": "did not clear its prefix cache"}
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory, vllm_model):
+    project, orders = Project(tmp_path_factory.mktemp("colocated"), vllm_model()), []
+    for name, (architecture, changes, overrides) in (dict.fromkeys(FAULTS, ("llama", {}, "")) | CASES).items():
+        model = f"model={vllm_model(architecture, **changes)}"
+        plan = project.prepare(model, *COMMON.split(), *overrides.split(), run=name).model_dump(mode="json")
+        orders.append({"run": str(project.path / name), "plan": plan, "fault": name if name in FAULTS else None})
+    (folder := project.run_folder("launch")).create()
+    job = Job("train", f"{ranks.__name__}:work", {"orders": orders}, 2, {"PYTHONPATH": str(ROOT)})
+    Supervisor(folder, GuardSettings(stall_seconds=120, retries=0), Reporter()).run(job)
+    return project
+
+
+def seen_by_ranks(run):
+    return [next(read_lines(run.path / f"rank-{rank}.jsonl")) for rank in range(2)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_engine_follows_large_updates(launch, name):
+    run = launch.run_folder(name)
+    assert [rank.get("error") for rank in seen_by_ranks(run)] == [None, None]
+    assert [line["logprob_gap"] < 1e-3 and line["entropy"] > 0 for line in metrics(run)] == [True] * 3
+    assert "no update" in name or metrics(run)[-1]["kl"] > 0.01
+    assert ("enable_lora" in read_json(run.plan)["vllm"]) == ("adapter" in name)
+
+
+def test_tensor_parallel_peers_send_the_same_requests_and_other_engines_do_not(launch):
+    first, second = (rank["requests"] for rank in seen_by_ranks(launch.run_folder("untied")))
+    assert first == second
+    assert len({seed for _, seed in first}) == len(first) == 3 * 8
+    first, second = (rank["requests"] for rank in seen_by_ranks(launch.run_folder("two engines")))
+    assert len({seed for _, seed in first + second}) == len(first + second) == 3 * 3
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_sync_that_does_not_take_stops_the_run(launch, fault):
+    run = launch.run_folder(fault)
+    assert all(FAULTS[fault] in rank["error"] for rank in seen_by_ranks(run))
+    assert len(metrics(run)) == 1
+
+
+def test_the_sequence_parallel_example_runs_to_a_clean_end(project, processes):
+    tiny.save(tiny.model("qwen2", head_dim=32, **QWEN2), project.path / "model")
+    smaller = (
+        "model=model",
+        "data.train=rows.jsonl",
+        f"rewards={SUPPORT}/rewards.py:low_ids",
+        "rollout.max_new_tokens=8",
+    )
+    process = start("train", ROOT / "examples/sequence-parallel.yaml", "--run-dir=run", *smaller, cwd=project.path)
+    stdout, stderr = process.communicate(timeout=2 * PATIENCE)
+    assert (process.returncode, stderr, processes()) == (0, "", [])
+    run = project.run_folder()
+    assert [line["logprob_gap"] < 1e-3 and line["grad_norm"] > 0 for line in metrics(run)] == [True, True]
+    logs = [path.read_text() for path in sorted(run.logs.glob("train-*"))]
+    assert [log.endswith("Process groups destroyed.\n") for log in logs] == [True] * 4 + [False]
+    text = "\n".join([stdout, *logs])
+    assert not re.search(r"(?i)teardown|destroy_process_group|leak|deprecat|traceback", text)
+    of_vllm = re.compile(r"WARNING .*\.py:\d+\]|.*Warning: NUMA binding")  # What it says of running on a CPU.
+    assert [line for line in text.splitlines() if "warn" in line.lower() and not of_vllm.match(line)] == []

@@ -1,0 +1,285 @@
+"""Trainers against one real server from `grpo rollout`, which lives through all that they do to it."""
+
+import asyncio
+import json
+import os
+import queue
+import signal
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from aiohttp import web
+from safetensors.torch import save_file
+
+from benchmarks import overlap
+from grpo_core import evaluation, teardown
+from grpo_core.errors import GrpoError, InputError
+from grpo_core.files import read_lines
+from grpo_core.planning.plan import ModelSource
+from grpo_core.rollout.vllm.client import ServerError
+from grpo_core.trainer import build_trainer
+from grpo_core.world import World
+from infra.reporting import Reporter
+from infra.run import open_run
+from tests.support import tiny
+from tests.support.processes import finish, grpo, listening_addresses, nothing_left_behind, start
+from tests.support.project import Project, metrics, tensors
+from tests.support.web import serving
+from tests.vllm.proxy import Proxy, answers
+
+pytestmark = pytest.mark.vllm
+
+LARGE_UPDATES = ("train.steps=3", "train.learning_rate=0.03", "rollout.temperature=0.7")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, vllm_model):
+    project = Project(tmp_path_factory.mktemp("server"), vllm_model())
+    (project.path / "rows.jsonl").unlink()  # A server's machine need not have the data.
+    with nothing_left_behind() as running:
+        process = start("rollout", "job.yaml", "rollout.port=0", "train.lora=true", cwd=project.path)
+        ready = next((line for line in process.stdout if line.startswith("Ready")), None)
+        assert ready, finish(process)
+        assert listening_addresses(running()) == {"127.0.0.1"}
+        yield ready.strip().partition("rollout.urls=")[2]
+        assert process.poll() is None, "a trainer has ended a server that it did not start"
+        os.killpg(process.pid, signal.SIGINT)
+        assert finish(process).returncode == 130
+
+
+@pytest.fixture
+def proxies(server):
+    with ExitStack() as stack:
+
+        def another(**options):
+            proxy = Proxy(server, **options)
+            proxy.url = stack.enter_context(serving(proxy.handle))
+            return proxy
+
+        yield another
+
+
+def via(*proxies):
+    return f"rollout.urls={[proxy.url for proxy in proxies]}"
+
+
+def assert_on_policy(run):
+    assert [line["logprob_gap"] < 1e-3 and line["grad_norm"] > 0 for line in metrics(run)] == [True] * 3
+
+
+def is_paused(server):
+    return httpx.get(f"{server}/is_paused", trust_env=False).json()["is_paused"]
+
+
+def test_the_engine_follows_large_updates_and_no_two_samples_share_a_seed(project, proxies):
+    proxy = proxies()
+    run = project.train(via(proxy), *LARGE_UPDATES)
+    assert_on_policy(run)
+    assert len({body["seed"] for body in proxy.bodies("/v1/completions")}) == 3 * 8
+    assert metrics(run)[0]["duplicate_share"] == 0
+    assert all(line["sync_seconds"] > 0 for line in read_lines(run.metrics))
+    assert list(run.scratch.glob("grpo-weights-*")) == []
+    assert project.train(via(proxy), *LARGE_UPDATES, run="again").completions.read_text() == run.completions.read_text()
+
+
+@pytest.mark.parametrize(("rank", "whole_syncs", "adapter_syncs"), [(3, 2, 3), (17, 3, 0)])
+def test_an_adapter_goes_alone_if_the_server_can_take_it(project, proxies, rank, whole_syncs, adapter_syncs):
+    proxy = proxies()
+    settings = via(proxy), *LARGE_UPDATES, f"train.lora.rank={rank}"
+    project.train(*settings, "train.steps=1")
+    assert_on_policy(project.train(*settings))
+    assert [len(proxy.bodies(name)) for name in ("reload_weights", "/v1/load_lora_adapter")] == [
+        whole_syncs,
+        adapter_syncs,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("route", "fault", "override", "error", "message"),
+    [
+        ("reload_weights", answers({"results": [None]}), "seed=1", GrpoError, "does not hold them"),
+        ("/v1/load_lora_adapter", answers("Success"), "train.lora=true", GrpoError, "does not hold them"),
+        ("/reset_prefix_cache", answers({"success": False}), "seed=1", GrpoError, "did not clear its prefix cache"),
+        ("reload_weights", answers("the marked fault", 500), "seed=1", ServerError, "500: .the marked fault"),
+        ("reload_weights", lambda _: asyncio.sleep(600), "guard.stall_seconds=3", ServerError, "answer .* within 3 s"),
+    ],
+)
+def test_a_sync_that_fails_leaves_the_server_paused_for_the_next_trainer(
+    project, server, proxies, route, fault, override, error, message
+):
+    proxy = proxies()
+    trainer = project.trainer(via(proxy), override, "train.learning_rate=1e-6")
+    trainer.step()
+    proxy.faults[route] = fault
+    with pytest.raises(error, match=message):
+        trainer.step()
+    assert is_paused(server)
+    assert_on_policy(project.train(f"rollout.urls={server}", *LARGE_UPDATES, run="next"))
+
+
+def test_a_stale_output_head_is_seen(project, server):
+    """vLLM ties the head as the config says, and passes over the one that this trainer has."""
+    folder = tiny.save(tiny.model(head_dim=32), project.path / project.model.name)
+    with pytest.raises(GrpoError, match=r"such as lm_head\.weight"):
+        project.train(f"rollout.urls={server}", f"model={folder}")
+
+
+def test_two_servers_share_the_work_until_one_dies(project, proxies, capsys, monkeypatch):
+    monkeypatch.setenv("GRPO_ROLLOUT_TOKEN", "s3cr3t")
+    first, second = proxies(token="s3cr3t"), proxies(token="s3cr3t")
+    trainer = project.trainer(via(first, second), *LARGE_UPDATES)
+    trainer.step()
+    assert [len(proxy.bodies("/v1/completions")) for proxy in (first, second)] == [4, 4]
+    first.faults["/v1/completions"] = answers("the marked fault", 503)
+    trainer.train()
+    assert_on_policy(project.run_folder())
+    assert len(second.bodies("/v1/completions")) == 4 + 8 + 8
+    assert "Its work moves to the other servers" in capsys.readouterr().err
+    assert not any(b"s3cr3t" in path.read_bytes() for path in project.path.rglob("*") if path.is_file())
+
+
+def test_another_runs_weights_are_never_trained_on(project, server):
+    ours, theirs = (project.trainer(f"rollout.urls={server}", f"seed={n}", run=f"run-{n}") for n in (1, 2))
+    ours.sampler.sample([ours.rows[0]], 0, 1)
+    theirs.train()
+    with pytest.raises(ServerError, match="another run is using it"):
+        ours.step()
+
+
+@pytest.mark.parametrize(
+    ("override", "route", "message"),
+    [
+        ("rollout.max_new_tokens=13", None, "has a window of 76 tokens.*--max-model-len 77"),
+        ("train.dtype=bfloat16", None, "Start it with --dtype bfloat16"),
+        ("model=other", None, "serves .* and this run trains .*other"),
+        ("seed=1", "/server_info", "VLLM_SERVER_DEV_MODE=1"),
+    ],
+)
+def test_a_server_is_checked_before_training_starts(project, proxies, override, route, message):
+    tiny.save(tiny.model(), project.path / "other")
+    proxy = proxies()
+    proxy.faults[route] = answers("Not Found", 404)
+    plan = project.prepare(via(proxy), override)
+    with pytest.raises(InputError, match=message), open_run(plan.config, project.path / "run", Reporter()) as run:
+        run.start_rollout(plan)
+
+
+def test_overlap_lags_by_one_step_is_corrected_and_resumes(project, server):
+    settings = f"rollout.urls={server}", "rollout.lag=1", "train.steps=4", "train.max_grad_norm=0"
+    trainer = project.trainer(*settings, run="straight")
+    for step in (1, 2, 3):
+        before = tiny.model(head_dim=32, tie_word_embeddings=True)
+        before.load_state_dict(trainer.learner.models.shards.policy.model.state_dict())
+        trainer.step()
+        drawn, row = trainer.sampler.ahead()[0], trainer.rows[trainer.order.of_step(step + 1)[0]]
+        assert drawn.logprobs == pytest.approx(
+            tiny.plain_logprobs(before, row.token_ids, drawn.token_ids).tolist(), abs=1e-3
+        )
+    trainer.train()
+    straight = project.run_folder("straight")
+    assert [(line["lag"], line["logprob_gap"] > 1e-2) for line in metrics(straight)] == [(0, False)] + [(1, True)] * 3
+    assert trainer.plan.corrects_mismatch
+
+    interrupted = project.trainer(*settings)
+    interrupted.train(stop_requested=lambda: interrupted.steps_done == 2)
+    resumed = project.train(*settings)
+    assert resumed.completions.read_text() == straight.completions.read_text()
+    assert tiny.relative_error(*(tensors(run.optimizer / "step-4") for run in (resumed, straight))) < 1e-4
+
+
+@pytest.mark.parametrize(("champion", "by_vllm"), [("llama", True), ("qwen3", False)])
+def test_evaluation_scores_both_models_on_one_engine(project, proxies, vllm_model, champion, by_vllm):
+    proxy = proxies()
+    project.write_rows([{"prompt": f"{number}?"} for number in range(5)], "eval.jsonl")
+    candidate = project.train(*LARGE_UPDATES, run="trained").checkpoints / "step-3"
+    sources = [ModelSource(name=str(folder)) for folder in (vllm_model(champion), candidate)]
+    for name, override in [("local", "seed=1"), ("served", via(proxy))]:
+        evaluation.evaluate(
+            project.run_folder(name), project.prepare("data.eval=eval.jsonl", override, run=name), *sources, World()
+        )
+    assert project.run_folder("served").evaluation.read_text() == project.run_folder("local").evaluation.read_text()
+    assert len(proxy.bodies("/v1/completions")) == 10 * by_vllm
+
+
+def test_ranks_with_unequal_shares_sync_from_zero3_and_get_their_own_answers(project, proxies):
+    first, second = proxies(), proxies()
+    layout = "parallel.processes=2", "parallel.sharding=zero3", "train.prompts_per_step=1", "rollout.group_size=5"
+    done = grpo("train", "job.yaml", "--run-dir=run", via(first, second), *LARGE_UPDATES, *layout, cwd=project.path)
+    assert done.returncode == 0, done.stderr
+    assert_on_policy(project.run_folder())
+    seeds = [body["seed"] for proxy in (first, second) for body in proxy.bodies("/v1/completions")]
+    assert len(seeds) == len(set(seeds)) == 3 * 5
+
+
+def test_the_overlap_benchmark_keeps_running(project, server, capsys):
+    overlap.main(["--steps=1", "--new-tokens=8", f"--model={project.model}", f"--url={server}"])
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[-3:]] == ["0", "1", "Overlap"]
+
+
+@pytest.fixture
+def nccl(project, proxies, monkeypatch):
+    """vLLM's real sender, with a queue for its GPUs. The proxy parses as the workers do, and loads what arrives."""
+    from vllm.distributed.weight_transfer import nccl_engine
+
+    proxy, wire, folder = proxies(), queue.Queue(), project.path / "received"
+    folder.mkdir()
+
+    def broadcast(iterator, post_iter_func, **_):
+        for item in iterator:
+            wire.put(post_iter_func(item).clone())
+            wire.join()  # As NCCL does, it waits for the other end without a limit.
+
+    async def describe(_):
+        stated = json.loads((await proxy.forward("GET", "/server_info?config_format=json")).body)
+        stated["vllm_config"]["weight_transfer_config"] = {"backend": "nccl"}
+        return web.json_response(stated)
+
+    async def connect(body):
+        meeting = nccl_engine.NCCLWeightTransferInitInfo(**body["init_info"])
+        assert (meeting.master_address, meeting.rank_offset, meeting.world_size) == ("127.0.0.1", 1, 2)
+        return web.json_response({})
+
+    async def receive(body):
+        update, received = nccl_engine.NCCLWeightTransferUpdateInfo(**body["update_info"]), {}
+        for name, dtype, shape in zip(update.names, update.dtype_names, update.shapes, strict=True):
+            received[name] = await asyncio.to_thread(wire.get)
+            wire.task_done()
+            assert (str(received[name].dtype), list(received[name].shape)) == (f"torch.{dtype}", shape)
+        save_file(received, folder / "model.safetensors")
+        load = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        return await proxy.forward("POST", "/collective_rpc", load)
+
+    monkeypatch.setattr(nccl_engine, "packed_nccl_broadcast_producer", broadcast)
+    monkeypatch.setattr(nccl_engine, "open_trainer_endpoint", lambda _: SimpleNamespace(destroy=lambda: None))
+    monkeypatch.setattr(teardown, "_steps", [])
+    proxy.faults = dict.fromkeys(["/start_weight_update", "/finish_weight_update"], answers({}))
+    proxy.faults |= {"/server_info": describe, "/init_weight_transfer_engine": connect, "/update_weights": receive}
+    plan = project.prepare(via(proxy), *LARGE_UPDATES, "train.lora.rank=17").model_copy(update={"may_use_nccl": True})
+    return proxy, build_trainer(project.run_folder(), plan, World())
+
+
+def test_the_calls_of_an_nccl_sync(project, nccl):
+    proxy, trainer = nccl
+    trainer.train()
+    teardown._steps.pop()()
+    assert_on_policy(project.run_folder())
+    update = ["/start_weight_update", "/update_weights", "/finish_weight_update"]
+    clear = ["/start_weight_update", "/finish_weight_update", "/shutdown_weight_transfer_engine"]
+    prove = ["/weight_checker", "/reset_prefix_cache", "/resume"]
+    expected = ["/pause", *clear, "/init_weight_transfer_engine", *update, *prove, *["/pause", *update, *prove] * 2]
+    assert [name for name, _ in proxy.calls if name in expected] == [*expected, "/shutdown_weight_transfer_engine"]
+
+
+def test_a_servers_error_is_not_lost_behind_a_broadcast(server, nccl):
+    proxy, trainer = nccl
+
+    async def fails_late(_):
+        await asyncio.sleep(0.5)
+        return web.Response(status=500, text="the marked fault")
+
+    proxy.faults["/update_weights"] = fails_late
+    with pytest.raises(ServerError, match="the marked fault"):
+        trainer.step()
+    assert is_paused(server)
