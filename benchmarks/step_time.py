@@ -1,6 +1,7 @@
 """A whole step, ours beside TRL's `GRPOTrainer`, in float32: `python -m benchmarks.step_time --gsm8k train.jsonl`.
 
-Each side runs in a fresh process with the same environment. The first step warms up and is not counted.
+Each side runs in a fresh process with the same environment. Two steps warm up and are not counted: the second is the
+first to hold optimizer state and activations together, and so it still pays for touching new memory.
 """
 
 import argparse
@@ -14,6 +15,8 @@ from benchmarks import workloads
 from benchmarks.measure import GIB, fresh_processes, memory_bytes
 from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, WORKLOADS, Workload
 from grpo_core.jobs import JobFolder
+
+_WARM_UP_STEPS = 2
 
 
 def time_ours(workload: Workload, rows: list[dict[str, Any]], model: str, steps: int, folder: Path) -> list[float]:
@@ -82,18 +85,18 @@ def time_trl(workload: Workload, rows: list[dict[str, Any]], model: str, steps: 
 
 
 def work(job: JobFolder, side: str, name: str, gsm8k: str, model: str, steps: int) -> tuple[float, int]:
-    workload = WORKLOADS[name]
-    rows = workloads.rows(name, (steps + 1) * workload.prompts_per_step, Path(gsm8k))
+    workload, all_steps = WORKLOADS[name], _WARM_UP_STEPS + steps
+    rows = workloads.rows(name, all_steps * workload.prompts_per_step, Path(gsm8k))
     with tempfile.TemporaryDirectory() as folder:
-        ends = (time_ours if side == "ours" else time_trl)(workload, rows, model, steps + 1, Path(folder))
-    return (ends[-1] - ends[1]) / steps, memory_bytes("VmHWM")
+        ends = (time_ours if side == "ours" else time_trl)(workload, rows, model, all_steps, Path(folder))
+    return (ends[-1] - ends[_WARM_UP_STEPS]) / steps, memory_bytes("VmHWM")
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--gsm8k", type=Path, default=Path("gsm8k/train.jsonl"), help="GSM8K's training problems")
-    parser.add_argument("--steps", type=int, default=2, help="timed steps")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps")
     parser.add_argument("--model", default=workloads.MODEL)
     options = parser.parse_args(arguments)
     if options.workloads != ["sums"] and not options.gsm8k.is_file():
