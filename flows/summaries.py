@@ -1,7 +1,6 @@
 """The plan and the result, in words."""
 
-from grpo_core.planning.memory import GIB
-from grpo_core.planning.plan import Plan
+from grpo_core.planning.plan import GIB, Plan
 from infra.records import Result
 from tasks.store import tracking_uri, without_credentials
 

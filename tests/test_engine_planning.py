@@ -4,8 +4,7 @@ import pytest
 
 from grpo_core.errors import InputError
 from grpo_core.planning import engines, planner
-from grpo_core.planning.memory import GIB
-from grpo_core.planning.plan import Gpu
+from grpo_core.planning.plan import GIB, Gpu
 from infra.reporting import Reporter
 from infra.rollout_server import RolloutServer
 from infra.run import open_run

@@ -4,8 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from grpo_core.errors import InputError
-from grpo_core.planning.memory import GIB
-from grpo_core.planning.plan import ModelSource
+from grpo_core.planning.plan import GIB, ModelSource
 from grpo_core.planning.planner import make_plan
 from tests.support import tiny
 

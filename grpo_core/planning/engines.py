@@ -6,8 +6,7 @@ from typing import Any
 from grpo_core.config import Config
 from grpo_core.config.settings import DtypeName, EngineName
 from grpo_core.errors import InputError
-from grpo_core.planning.memory import GIB
-from grpo_core.planning.plan import Gpu, ModelShape, ModelSource, Plan
+from grpo_core.planning.plan import GIB, Gpu, ModelShape, ModelSource, Plan
 from grpo_core.policy.packable import TESTED
 from grpo_core.rollout.vllm.settings import EXTENSION
 

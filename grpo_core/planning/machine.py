@@ -7,8 +7,7 @@ import torch
 
 from grpo_core.checkpoints import OPTIMIZER_STATES_KEPT, Checkpoints
 from grpo_core.errors import InputError
-from grpo_core.planning.memory import GIB
-from grpo_core.planning.plan import Gpu, Plan
+from grpo_core.planning.plan import GIB, Gpu, Plan
 from grpo_core.run_folder import RunFolder
 
 

@@ -7,7 +7,6 @@ from grpo_core.config import Config, LoraSettings
 from grpo_core.planning.plan import MemoryEstimate, ModelShape
 from grpo_core.rollout.skinny import copies_weights
 
-GIB = 2**30
 _FLOAT32 = 4
 _RUNTIME_BYTES = {False: 700 << 20, True: 1536 << 20}  # Python and torch on a CPU; context and kernels on a GPU.
 _LARGEST_LAYOUT = 8

@@ -10,6 +10,8 @@ from grpo_core.data.prepare import DataSummary
 from grpo_core.errors import InputError, first_line
 from grpo_core.run_folder import RunFolder
 
+GIB = 2**30
+
 
 class ModelSource(BaseModel):
     name: str  # A hub id or an absolute path.

@@ -20,9 +20,9 @@ from grpo_core.errors import InputError
 from grpo_core.files import publish, write_json, write_text
 from grpo_core.planning import engines
 from grpo_core.planning.machine import check_disk, gpus_have_bfloat16, visible_gpus
-from grpo_core.planning.memory import GIB, Workload
+from grpo_core.planning.memory import Workload
 from grpo_core.planning.pinning import check_same_plan, pinned_plan
-from grpo_core.planning.plan import Gpu, MemoryEstimate, ModelShape, ModelSource, Plan
+from grpo_core.planning.plan import GIB, Gpu, MemoryEstimate, ModelShape, ModelSource, Plan
 from grpo_core.policy.lora import add_adapter
 from grpo_core.policy.models import open_config, open_tokenizer, skeleton
 from grpo_core.policy.packable import why_not_packable
