@@ -30,6 +30,10 @@ def scores(project, code, rewards="mine.py:reward", groups=1):
         ("0", 0, 1),
         ("no idea", "7", 0),
         ("7", "seven", None),
+        ("0.00001", 1e-5, 1),
+        ("1200", "1.2E+03", 1),
+        ("5", "2,5", None),
+        ("200", "1\u00a0200", None),
     ],
 )
 def test_last_number_from_any_thread(completion, solution, expected):

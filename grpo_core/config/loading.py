@@ -115,6 +115,8 @@ def _explain(problem: ErrorDetails) -> str:
         return f"'{key}' is missing. Add it."
     if problem["type"] == "value_error":
         return f"{key}: {problem['msg'].removeprefix('Value error, ')}.".removeprefix(": ")
+    if problem["type"] == "string_pattern_mismatch" and key == "name":
+        return f"name is {str(problem['input'])[:80]!r}. Use up to 128 letters, digits, spaces and the signs _.-"
     if problem["type"] == "model_type":
         return f"{key} must hold keys and values, not {str(problem['input'])[:80]!r}."
     return f"{key} is {str(problem['input'])[:80]!r}. {problem['msg'].replace('Input should', 'It must')}."

@@ -9,6 +9,8 @@ from typing import Any
 _NUMBER = re.compile(
     r"(?:(?<![\w)])(?P<minus>[-\u2212])[$€£]?)?(?P<digits>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
 )
+_WITH_EXPONENT = re.compile(r"[-+]?\d+(?:\.\d+)?[eE][-+]?\d{1,3}")
+_DIGITS_AND_SEPARATORS = re.compile(r"[-\u2212]?\d[\d.,\s]*")
 
 
 def find_last_number(text: str) -> Decimal | None:
@@ -18,9 +20,17 @@ def find_last_number(text: str) -> Decimal | None:
     return Decimal(("-" if matches[-1]["minus"] else "") + matches[-1]["digits"].replace(",", ""))
 
 
+def _expected_number(solution: str) -> Decimal | None:
+    if _WITH_EXPONENT.fullmatch(solution):  # As spreadsheets and Python write a small or a large number.
+        return Decimal(solution)
+    if _DIGITS_AND_SEPARATORS.fullmatch(solution) and len(_NUMBER.findall(solution)) > 1:
+        return None  # 2,5 or 1 200 is one number in some countries, and its last part is the answer in none.
+    return find_last_number(solution)
+
+
 def last_number(completions: list[str], solution: list[Any]) -> list[float | None]:
-    """1 if the completion's last number equals the solution's, else 0. None if the solution holds no number."""
-    expected = [find_last_number(str(answer)) for answer in solution]
+    """1 if the completion's last number equals the solution's, else 0. None if the solution is no clear number."""
+    expected = [_expected_number(str(answer).strip()) for answer in solution]
     return [
         None if number is None else float(find_last_number(completion) == number)
         for completion, number in zip(completions, expected, strict=True)
