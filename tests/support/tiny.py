@@ -57,6 +57,9 @@ def config(architecture="llama", **changes):
 def model(architecture="llama", seed=0, **changes):
     torch.manual_seed(seed)
     built = AutoModelForCausalLM.from_config(config(architecture, **changes), attn_implementation="eager")
+    for layer in built.modules():
+        if isinstance(layer, torch.nn.Linear) and layer.bias is not None:
+            torch.nn.init.normal_(layer.bias, std=0.1)  # They start at zero, where leaving one out would not show.
     built.generation_config.eos_token_id = sorted(STOP_IDS)
     return built.eval()
 
