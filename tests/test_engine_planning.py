@@ -1,5 +1,7 @@
 """Which engine a plan takes, and what it refuses. The GPUs and the presence of vLLM are stood in for."""
 
+import sys
+
 import pytest
 
 from grpo_core.errors import InputError
@@ -8,6 +10,7 @@ from grpo_core.planning.plan import GIB, Gpu
 from infra.reporting import Reporter
 from infra.rollout_server import RolloutServer
 from infra.run import open_run
+from infra.stand_alone import serve_until_stopped
 from tests.support.processes import wait_for
 
 
@@ -102,3 +105,14 @@ def test_the_managed_server_gets_gpus_of_its_own(project, machine, monkeypatch, 
         assert run.start_rollout(plan).environment["CUDA_VISIBLE_DEVICES"] == "0,1"
         wait_for((run.folder.logs / "rollout-1.log").read_text)
         assert (run.folder.logs / "rollout-1.log").read_text() == "2,3\n"
+
+
+@pytest.mark.parametrize(
+    ("override", "warnings"), [("seed=1", 0), ("rollout.host=::1", 0), ("rollout.host=0.0.0.0", 1)]
+)
+def test_listening_beyond_loopback_is_warned_of_before_it_begins(project, monkeypatch, override, warnings):
+    monkeypatch.setattr(RolloutServer, "start", lambda _: sys.exit())
+    said = []
+    with pytest.raises(SystemExit):
+        serve_until_stopped(project.config(override), {}, [], said.append)
+    assert sum("no authentication" in text for text in said) == warnings
