@@ -81,7 +81,7 @@ def build_trainer(run: RunFolder, plan: Plan, world: World, urls: Sequence[str] 
     config, rollout, train = plan.config, plan.config.rollout, plan.config.train
     progress.phase("load")
     checkpoints = Checkpoints(run)
-    (latest,) = world.gather([checkpoints.rewind()] if world.is_leader else [])
+    latest = world.from_leader(checkpoints.rewind() if world.is_leader else None)
 
     dtype = getattr(torch, plan.dtype)
     backend = choose_backend(train.attention, open_config(plan.model), world.device, dtype) if plan.packed else None

@@ -82,6 +82,9 @@ class World:
             dist.all_gather_object(parts, items)
         return [item for part in parts for item in part]
 
+    def from_leader(self, value: T) -> T:
+        return self.gather([value])[0]
+
     def any(self, flag: bool) -> bool:
         return any(self.gather([flag]))
 

@@ -9,16 +9,15 @@ import socket
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
-
-import httpx
 
 from grpo_core.errors import InputError
 from grpo_core.rollout.vllm import settings
 from infra.child import Child
 from infra.diagnosis import Failure
+from infra.services import is_healthy
 from infra.watch import ProcessWatch
 
 _TAIL_BYTES, _TAIL_LINES = 1 << 16, 12
@@ -81,7 +80,7 @@ class RolloutServer:
         if not self.is_ready and time.monotonic() - self._asked_at > 0.5:
             self._watch.follow(self._child.pid)
             self._watch.look()
-            self.is_ready, self._asked_at = self._answers(), time.monotonic()
+            self.is_ready, self._asked_at = is_healthy(self.url, timeout=0.5), time.monotonic()
             if not self.is_ready and self._watch.is_overdue(stall_seconds):
                 return self._failure("stall", f"stalled while it started: no progress for {stall_seconds:g} s")
         return None
@@ -95,11 +94,6 @@ class RolloutServer:
         tail = "".join(f"\n  {line[:300]}" for line in text.splitlines()[-_TAIL_LINES:])
         cause = f"the rollout server {how}{first}" + (f"\nIts log ends:{tail}" if tail else "")
         return Failure(phase="rollout", cause=cause, kind=kind, log=str(self.log))
-
-    def _answers(self) -> bool:
-        with suppress(httpx.HTTPError):
-            return httpx.get(f"{self.url}/health", trust_env=False, verify=False, timeout=0.5).is_success
-        return False
 
     def _claim_port(self) -> int:
         """vLLM binds with SO_REUSEPORT, so it would quietly share a port with another server."""

@@ -52,7 +52,7 @@ def prefect_api() -> Iterator[Callable[[], None]]:
 
             def wait_until_ready() -> None:
                 deadline = time.monotonic() + _START_SECONDS
-                while not _is_healthy(url):
+                while not is_healthy(url):
                     stop_request.check()
                     if server.has_ended or time.monotonic() > deadline:
                         raise GrpoError(f"The embedded Prefect server did not start. See {log}.")
@@ -62,7 +62,7 @@ def prefect_api() -> Iterator[Callable[[], None]]:
             yield wait_until_ready
 
 
-def _is_healthy(url: str) -> bool:
+def is_healthy(url: str, timeout: float = 5) -> bool:
     with suppress(httpx.HTTPError):
-        return httpx.get(f"{url}/health", trust_env=False, verify=False).is_success
+        return httpx.get(f"{url}/health", trust_env=False, verify=False, timeout=timeout).is_success
     return False

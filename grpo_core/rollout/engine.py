@@ -29,6 +29,12 @@ class Completion:
     chosen: list[bool]  # Whether the policy chose each token. Only those are trained on.
     truncated: bool
 
+    @classmethod
+    def sampled(cls, token_ids: list[int], logprobs: list[float], sampling: Sampling) -> "Completion":
+        """One whose every token the policy chose."""
+        truncated = not token_ids or token_ids[-1] not in sampling.stop_ids
+        return cls(token_ids, logprobs, [True] * len(token_ids), truncated)
+
     @property
     def chosen_count(self) -> int:
         return sum(self.chosen)

@@ -83,10 +83,7 @@ def _decode(decoder: Decoder, requests: list[Request], sampling: Sampling) -> li
             break
         live = [live[row] for row in rows]
         logits = decoder.advance(rows, tokens[rows])
-    return [
-        Completion(ids, values, chosen=[True] * len(ids), truncated=ids[-1] not in sampling.stop_ids)
-        for ids, values in zip(token_ids, logprobs, strict=True)
-    ]
+    return [Completion.sampled(ids, values, sampling) for ids, values in zip(token_ids, logprobs, strict=True)]
 
 
 def _unfinished_rows(finished: list[bool]) -> list[int]:

@@ -117,8 +117,7 @@ class ColocatedEngine:
         for index in range(len(requests)):
             token_ids = list(outputs[index].token_ids)
             logprobs = [scores[token].logprob for token, scores in zip(token_ids, outputs[index].logprobs, strict=True)]
-            truncated = token_ids[-1] not in sampling.stop_ids
-            completions.append(Completion(token_ids, logprobs, [True] * len(token_ids), truncated))
+            completions.append(Completion.sampled(token_ids, logprobs, sampling))
         return completions
 
     def _sleep(self) -> None:

@@ -88,12 +88,12 @@ class Dispatch:
                     logprobs += new_logprobs
                     if new_ids:
                         self._heard_at[server] = time.monotonic()
-        truncated = not token_ids or token_ids[-1] not in self.sampling.stop_ids
-        if len(logprobs) != len(token_ids) or (truncated and len(token_ids) != self.sampling.max_new_tokens):
+        completion = Completion.sampled(token_ids, logprobs, self.sampling)
+        if len(logprobs) != len(token_ids) or (completion.truncated and len(token_ids) != self.sampling.max_new_tokens):
             raise ServerError(
                 f"{server} broke off an answer, after {len(token_ids)} tokens and {len(logprobs)} log-probabilities"
             )
-        return Completion(token_ids, logprobs, [True] * len(token_ids), truncated)
+        return completion
 
 
 def _tokens(server: Server, event: bytes, request: Request) -> tuple[list[int], list[float]]:

@@ -6,7 +6,6 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from grpo_core import progress
 from grpo_core.errors import GrpoError, InputError
@@ -19,8 +18,6 @@ from grpo_core.rollout.vllm.fleet import Fleet, in_background, result_of
 from grpo_core.rollout.vllm.transfer import NcclSender, send_adapter, send_files
 from grpo_core.rollout.vllm.weights import Holdings, Parcel, PolicyWeights
 from grpo_core.world import World
-
-T = TypeVar("T")
 
 _CHUNK_TOKENS = {"cpu": 2, "cuda": 32}
 
@@ -45,7 +42,9 @@ class ServerEngine:
         takes_adapter = bool(
             lora and self._rollout.sync != "nccl" and all(s.adapter_rank >= lora.rank for s in servers)
         )
-        takes_adapter, self._by_nccl = self._from_leader((takes_adapter, can_use_nccl and self._plan.may_use_nccl))
+        takes_adapter, self._by_nccl = self._world.from_leader(
+            (takes_adapter, can_use_nccl and self._plan.may_use_nccl)
+        )
         self._holdings = Holdings(weights, self._rollout.verify_every, takes_adapter=takes_adapter)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
@@ -92,7 +91,7 @@ class ServerEngine:
 
     def _send(self, parcel: Parcel) -> None:
         by_nccl = self._by_nccl and not parcel.is_adapter
-        passes = self._from_leader(len(self._fleet.servers) if by_nccl else 1)
+        passes = self._world.from_leader(len(self._fleet.servers) if by_nccl else 1)
         if not self._world.is_leader:
             for _ in range(passes):
                 for _ in parcel.tensors():  # Gathering a shard needs every rank.
@@ -130,6 +129,3 @@ class ServerEngine:
     async def _confirm_version(self, server: Server) -> None:
         if (await server.call("/weight_info", method="GET"))["weight_version"] != self._version:
             raise ServerError(f"{server} no longer holds our weights: it has restarted, or another run is using it")
-
-    def _from_leader(self, value: T) -> T:
-        return self._world.gather([value])[0]

@@ -9,7 +9,7 @@ ADAPTER = "grpo-adapter"
 TOKEN_VARIABLE = "GRPO_ROLLOUT_TOKEN"
 
 NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "VLLM_DO_NOT_TRACK": "1"}
-ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", **NO_TELEMETRY}
+ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
 def sampling_parameters(request: Request, sampling: Sampling) -> dict[str, Any]:
