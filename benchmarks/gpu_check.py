@@ -4,23 +4,26 @@ With `--device cpu` the same code runs on tiny shapes, which proves only that it
 """
 
 import argparse
+import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AutoConfig
 from transformers.utils import logging
 
-from benchmarks import synthetic
+from benchmarks import synthetic, update_speed
+from benchmarks.findings import Finding, judged
 from benchmarks.measure import GIB, fresh_processes, memory_bytes
+from benchmarks.whole_runs import check_runs
 from grpo_core.errors import first_line
 from grpo_core.learner import Learner
 from grpo_core.objective import Sample
@@ -29,8 +32,10 @@ from grpo_core.policy.compute import Compute, choose_backend
 from grpo_core.rollout.engine import Request, Sampling
 from grpo_core.rollout.local import LocalEngine
 from grpo_core.world import World
+from infra.environment import NO_TELEMETRY
 
 QWEN3_600M = synthetic.shape(1024, 3072, 28, (16, 8, 128), 151_936) | {"tie_word_embeddings": True}
+QWEN2_1500M = synthetic.shape(1536, 8960, 28, (12, 2, 128), 151_936) | {"tie_word_embeddings": True}
 TINY = synthetic.shape(32, 48, 2, (4, 2, 8), 128)
 # Two layers each, at the width of Qwen3-0.6B, Qwen2.5-7B and Mistral-7B, the last with a window that the samples pass.
 GRADIENT_MODELS = {
@@ -38,17 +43,9 @@ GRADIENT_MODELS = {
     "qwen2": synthetic.shape(3584, 18_944, 2, (28, 4, 128), 32_000),
     "mistral": synthetic.shape(4096, 14_336, 2, (32, 8, 128), 32_000) | {"sliding_window": 100},
 }
+PARTS = ("kernels", "runs", "speed")
 GRADIENT_TOLERANCE = 0.05
 DENSE_BFLOAT16_TFLOPS = {"H100 PCIe": 756.0, "H100 NVL": 835.0, "H100": 989.0, "H200": 989.0, "A100": 312.0}
-
-
-class Finding(NamedTuple):
-    verdict: Literal["ok", "FAILED", "absent", "figure"]
-    text: str
-
-
-def judged(passed: bool, text: str) -> Finding:
-    return Finding("ok" if passed else "FAILED", text)
 
 
 def check_model(folder: Path, architecture: str, settings: dict[str, Any], device: torch.device) -> Iterator[Finding]:
@@ -122,25 +119,48 @@ def measure_training(folder: Path, settings: dict[str, Any], tokens: int, device
     )
 
 
-def findings(device: torch.device, folder: Path) -> Iterator[Finding]:
+def compare_updates(folder: Path, device: torch.device) -> Iterator[Finding]:
+    settings, workloads = (QWEN2_1500M, [(512, 512), (4096, 256)]) if device.type == "cuda" else (TINY, [(16, 8)])
+    synthetic.save_model(folder, "qwen2", settings, device)
+    synthetic.save_tokenizer(folder, settings["vocab_size"])
+    for prompt, completion in workloads:
+        batch = update_speed.samples(prompt, completion, settings["vocab_size"])
+        ours, theirs = (side(folder, batch, device) for side in (update_speed.ours, update_speed.trl))
+        sides = (
+            f"{name} {timing.seconds:.3f} s, {timing.peak_bytes / GIB:.1f} GiB ({timing.how})"
+            for name, timing in (("ours", ours), ("TRL", theirs))
+        )
+        ratio = theirs.seconds / ours.seconds
+        yield Finding("figure", f"update of {prompt}/{completion} tokens: {ratio:.2f}x; {'; '.join(sides)}")
+
+
+def findings(device: torch.device, folder: Path, parts: Sequence[str] = PARTS) -> Iterator[Finding]:
     on_gpu = device.type == "cuda"
-    for architecture, settings in GRADIENT_MODELS.items():
-        yield from check_model(folder / architecture, architecture, settings if on_gpu else settings | TINY, device)
-    yield check_teardown(device)
-    settings, tokens = (QWEN3_600M, 16_384) if on_gpu else (TINY, 256)
-    yield measure_training(folder / "timed", settings, tokens, device)
+    if "kernels" in parts:
+        for name, settings in GRADIENT_MODELS.items():
+            yield from check_model(folder / name, name, settings if on_gpu else settings | TINY, device)
+        yield check_teardown(device)
+    if "runs" in parts:
+        yield from check_runs(folder / "runs", device)
+    if "speed" in parts:
+        settings, tokens = (QWEN3_600M, 16_384) if on_gpu else (TINY, 256)
+        yield measure_training(folder / "timed", settings, tokens, device)
+        yield from compare_updates(folder / "compared", device)
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    device = torch.device(parser.parse_args(arguments).device)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    options = parser.parse_args(arguments)
+    device = torch.device(options.device)
     if device.type == "cuda" and not torch.cuda.is_available():
         parser.error('torch sees no GPU. To try the check itself: make gpu-check ARGS="--device cpu"')
     logging.disable_progress_bar()
+    os.environ.update(NO_TELEMETRY, TRL_EXPERIMENTAL_SILENCE="1")
     failed = False
     with tempfile.TemporaryDirectory() as folder:
-        for finding in findings(device, Path(folder)):
+        for finding in findings(device, Path(folder), options.parts):
             print(f"{finding.verdict:<8}{finding.text}", flush=True)
             failed |= finding.verdict == "FAILED"
     return int(failed)

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from grpo_core.config import Config
 from grpo_core.learner import Learner
@@ -32,15 +33,23 @@ def save_model(folder: Path, architecture: str, settings: dict[str, Any], device
     return model.num_parameters()
 
 
+def save_tokenizer(folder: Path, vocabulary: int) -> None:
+    """Each token spells its own id, and 0 ends a completion."""
+    words = {"<end>": 0} | {str(number): number for number in range(1, vocabulary)}
+    core = Tokenizer(models.WordLevel(words, unk_token="1"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<end>").save_pretrained(folder)
+
+
 def learner(model: Path, compute: Compute, world: World, *, recompute: bool = False, **settings: Any) -> Learner:
     unused = {"name": "benchmark", "data": {"train": "none"}, "rewards": "none"}
     config = Config.model_validate({"model": str(model), **unused, **settings})
-    models = assemble(config, ModelSource(name=str(model)), None, compute, world, recompute=recompute)
-    return Learner(models, config.train, world)
+    parts = assemble(config, ModelSource(name=str(model)), None, compute, world, recompute=recompute)
+    return Learner(parts, config.train, world)
 
 
-def group(prompt_length: int, completion_lengths: list[int], vocabulary: int) -> list[Sample]:
-    generator = torch.Generator().manual_seed(0)
+def group(prompt_length: int, completion_lengths: list[int], vocabulary: int, seed: int = 0) -> list[Sample]:
+    generator = torch.Generator().manual_seed(seed)
     prompt, *completions = (
         torch.randint(vocabulary, (length,), generator=generator).tolist()
         for length in (prompt_length, *completion_lengths)

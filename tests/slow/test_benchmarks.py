@@ -9,8 +9,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("processes")]
 
 def test_gpu_check_on_a_cpu(capsys):
     assert gpu_check.main(["--device", "cpu"]) == 0
-    lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[0] for line in lines] == ["absent", "absent", "ok", "ok", "ok"] * 3 + ["ok", "figure"]
+    verdicts = [line.split()[0] for line in capsys.readouterr().out.splitlines() if not line.startswith("[")]
+    assert verdicts == ["absent", "absent", "ok", "ok", "ok"] * 3 + ["ok", "ok", "figure", "figure"]
 
 
 def test_step_time(project, capsys):

@@ -1,0 +1,128 @@
+"""The update alone, ours beside TRL's, on random samples: forward, backward and the optimizer's step.
+
+Both sides compute in bfloat16 on float32 weights. Each tries its ways to cut the step, and its fastest counts.
+"""
+
+import gc
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoConfig
+
+from benchmarks import synthetic
+from grpo_core.objective import Sample
+from grpo_core.policy.compute import Compute, choose_backend
+from grpo_core.world import World
+
+GROUPS, GROUP_SIZE = 2, 8
+_WARM_UP_STEPS, _TIMED_STEPS = 2, 3
+
+
+class Timing(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    how: str
+
+
+def samples(prompt: int, completion: int, vocabulary: int) -> list[Sample]:
+    groups = (synthetic.group(prompt, [completion] * GROUP_SIZE, vocabulary, seed) for seed in range(GROUPS))
+    return [sample for group in groups for sample in group]
+
+
+def ours(model: Path, batch: list[Sample], device: torch.device) -> Timing:
+    backend = choose_backend("auto", AutoConfig.from_pretrained(model), device, torch.bfloat16)
+
+    def steps(tokens: int, recompute: bool) -> list[float]:
+        compute, train = Compute(device, torch.bfloat16, backend), {"micro_batch_tokens": tokens}
+        learner, seconds = synthetic.learner(model, compute, World(device), recompute=recompute, train=train), []
+        for _ in range(_WARM_UP_STEPS + _TIMED_STEPS):
+            start = _now(device)
+            learner.update(batch, 1e-6)
+            seconds.append(_now(device) - start)
+        return seconds
+
+    return _fastest(steps, (8192, 16_384), "tokens", device)
+
+
+def trl(model: Path, batch: list[Sample], device: torch.device) -> Timing:
+    from datasets import Dataset
+    from transformers import PrinterCallback, TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    def rollout(prompts: list[str], _: Any) -> dict[str, Any]:
+        prompt_ids = [list(sample.prompt_ids) for sample in batch]
+        return {"prompt_ids": prompt_ids, "completion_ids": [s.completion.token_ids for s in batch], "logprobs": None}
+
+    def reward(completions: list[str], **_: Any) -> list[float]:
+        return [sample.advantage for sample in batch]
+
+    def steps(rows: int, recompute: bool) -> list[float]:
+        starts, ends = [], []
+
+        class Timed(GRPOTrainer):
+            def _generate_and_score_completions(self, inputs: Any) -> Any:
+                scored = super()._generate_and_score_completions(inputs)
+                starts.append(_now(device))
+                return scored
+
+        class Clock(TrainerCallback):
+            def on_step_end(self, *_: Any, **__: Any) -> None:
+                ends.append(_now(device))
+
+        with tempfile.TemporaryDirectory() as folder:
+            settings = GRPOConfig(
+                output_dir=folder,
+                max_steps=_WARM_UP_STEPS + _TIMED_STEPS,
+                per_device_train_batch_size=rows,
+                gradient_accumulation_steps=len(batch) // rows,
+                num_generations=GROUP_SIZE,
+                max_completion_length=len(batch[0].completion.token_ids),
+                gradient_checkpointing=recompute,
+                model_init_kwargs={"dtype": "float32"},
+                bf16=True,
+                use_cpu=device.type == "cpu",
+                save_strategy="no",
+                report_to="none",
+                disable_tqdm=True,
+            )
+            data = Dataset.from_list([{"prompt": "unused"}] * GROUPS * settings.max_steps)
+            trainer = Timed(str(model), reward, settings, data, callbacks=[Clock()], rollout_func=rollout)
+            trainer.remove_callback(PrinterCallback)
+            trainer.train()
+        return [end - start for start, end in zip(starts, ends, strict=True)]
+
+    length = len(batch[0].prompt_ids) + len(batch[0].completion.token_ids)
+    sizes = sorted({max(min(2 ** (tokens // length).bit_length() // 2, len(batch)), 1) for tokens in (9000, 18_000)})
+    return _fastest(steps, sizes, "samples", device)
+
+
+def _fastest(
+    steps: Callable[[int, bool], list[float]], sizes: Iterable[int], unit: str, device: torch.device
+) -> Timing:
+    """Computing layers again is slower, so it is tried only for a size that does not fit without."""
+    timings, on_gpu = [], device.type == "cuda"
+    for size in sizes:
+        for recompute in (False, True):
+            gc.collect()
+            if on_gpu:
+                torch.cuda.empty_cache()
+                torch.cuda.reset_peak_memory_stats()
+            try:
+                seconds = statistics.median(steps(size, recompute)[_WARM_UP_STEPS:])
+            except torch.OutOfMemoryError:
+                continue
+            how = f"{size:,} {unit} a pass" + ", layers computed again" * recompute
+            timings.append(Timing(seconds, torch.cuda.max_memory_allocated() if on_gpu else 0, how))
+            break
+    return min(timings)
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
