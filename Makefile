@@ -6,7 +6,7 @@ INSTALL := DS_ACCELERATOR=cpu $(BIN)/pip install --quiet --disable-pip-version-c
 # Without cached bytecode, every process that we start takes twice as long to import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install lint test test-guards test-layouts test-slow test-vllm chaos benchmark gpu-check config-doc
+.PHONY: demo install lint test test-guards test-layouts test-nightly test-slow test-install test-vllm chaos benchmark gpu-check config-doc
 
 demo: install
 	$(BIN)/grpo run examples/sums.yaml
@@ -20,10 +20,14 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not guards and not layouts and not slow and not vllm" $(ARGS)
+	$(BIN)/pytest -m "not guards and not layouts and not nightly and not slow and not vllm" $(ARGS)
 
-test-guards test-layouts test-slow: test-%: .venv/installed-dev
+test-guards test-layouts test-nightly test-slow: test-%: .venv/installed-dev
 	$(BIN)/pytest -m $* $(ARGS)
+
+# As in test-slow, but with the newest dependencies that pyproject.toml allows.
+test-install: .venv/installed-dev
+	RESOLVE_DEPENDENCIES=1 $(BIN)/pytest tests/slow/test_installed.py $(ARGS)
 
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/python -m pytest tests/vllm $(ARGS)
@@ -49,7 +53,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[dev,deepspeed]'
+	$(INSTALL) '.[dev,deepspeed,tensorboard,wandb]'
 	touch $@ .venv/installed
 
 .venv-vllm/installed: tests/vllm/environment.py .venv/installed-dev

@@ -4,36 +4,65 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from importlib import import_module
 
-_COMMANDS = {
-    "run": "the whole flow: train, evaluate, gate and register",
-    "train": "guarded training alone, without Prefect or MLflow",
-    "plan": "check a config, and print batch arithmetic, layout and memory",
-    "data": "print the prepared rows as JSON Lines",
-    "score": "try the rewards on a file of completions",
-    "rollout": "a stand-alone vLLM server, for a run's rollout.urls",
+_COMMANDS = {  # The module of each, and its purpose.
+    "init": ("commands", "write a starter config, reward file and sample data"),
+    "plan": ("commands", "check a config, and print batch arithmetic, layout and memory"),
+    "data": ("commands", "print the prepared rows as JSON Lines"),
+    "score": ("commands", "try the rewards on a file of completions"),
+    "run": ("commands", "the whole flow: train, evaluate, gate and register"),
+    "train": ("commands", "guarded training alone, without Prefect or MLflow"),
+    "rollout": ("commands", "a stand-alone vLLM server, for a run's rollout.urls"),
+    "up": ("operating", "local Prefect and MLflow servers, with the nightly deployment served"),
+    "deploy": ("operating", "put the nightly deployment on a work pool"),
+    "status": ("managing", "the champion, the latest versions and the latest runs"),
+    "evaluate": ("managing", "score any model on the held-out rows"),
+    "export": ("managing", "write a model to a folder that transformers and vLLM open"),
+    "rollback": ("managing", "make the previous champion the champion again"),
 }
+_NEED_NO_DATA = ("rollout", "status", "export", "rollback")
+_MODEL = "champion, challenger, a version's number, models:/NAME@ALIAS, or a folder with a model or an adapter"
 _EXIT_STATUS = "exit status: 0 done (promoted or not), 1 the run failed, 2 bad config or input, 128+N ended by signal N"
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="grpo", description="Train language models with GRPO.", epilog=_EXIT_STATUS)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, purpose in _COMMANDS.items():
+    for name, (_, purpose) in _COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=purpose, epilog=_EXIT_STATUS, allow_abbrev=False)
         command.set_defaults(command=name)
-        command.add_argument("config", metavar="CONFIG", help="a YAML file")
-        if name == "score":
-            command.add_argument("file", metavar="FILE", help="JSON Lines of `completion` and the rewards' columns")
-        command.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="such as train.steps=20")
-        if name in ("run", "train"):
-            command.add_argument("--run-dir", metavar="DIR", help="the run folder; naming it again resumes the run")
-        if name == "plan":
-            command.add_argument("--json", action="store_true", help="print the plan as JSON")
+        _add_arguments(name, command.add_argument)
     if arguments and arguments[0] in _COMMANDS:  # Only a command's own parser lets overrides follow a flag.
         return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
     return parser.parse_args(arguments)
+
+
+def _add_arguments(name: str, add: Callable[..., object]) -> None:
+    if name == "init":
+        add("folder", metavar="DIR", nargs="?", default=".", help="by default the working folder")
+        return
+    add("config", metavar="CONFIG", help="a YAML file")
+    match name:
+        case "score":
+            add("file", metavar="FILE", help="JSON Lines of `completion` and the rewards' columns")
+        case "run" | "train":
+            add("--run-dir", metavar="DIR", help="the run folder; naming it again resumes the run")
+        case "deploy":
+            add("--pool", metavar="NAME", required=True, help="a work pool of the server at PREFECT_API_URL")
+        case "evaluate":
+            add("--model", help=f"a hub id, {_MODEL}; by default the config's `model`")
+            add("--against", metavar="MODEL", help="a baseline, to compare as the gate would")
+            add("--answers", metavar="FILE", help="write each row's answer and reward here, as JSON Lines")
+        case "export":
+            add("folder", metavar="DIR", help="a new folder")
+            add("--model", default="champion", help=f"{_MODEL}; by default the champion")
+        case "rollback":
+            add("--to", metavar="VERSION", type=int, help="by default the champion that the present one replaced")
+    if name in ("plan", "status", "evaluate"):
+        add("--json", action="store_true", help="print JSON")
+    add("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="such as train.steps=20")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -48,7 +77,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
-    from flows import commands
     from flows.display import printable
     from grpo_core.config import load_config
     from grpo_core.errors import GrpoError, InputError
@@ -56,8 +84,12 @@ def _run(options: argparse.Namespace) -> int:
     from infra.signals import Cancelled
 
     try:
-        config = load_config(options.config, options.overrides, model_only=options.command == "rollout")
-        getattr(commands, options.command)(config, options)
+        name = options.command
+        command = getattr(import_module(f"flows.{_COMMANDS[name][0]}"), name.replace("-", "_"))
+        if "config" in options:
+            command(load_config(options.config, options.overrides, model_only=name in _NEED_NO_DATA), options)
+        else:
+            command(options)
         sys.stdout.flush()
         return 0
     except BrokenPipeError:

@@ -1,25 +1,36 @@
-"""What each command does. Only `run` and `train` start a run; the others do their planning in this process."""
+"""The commands that make and run a job. Those that start no run do their planning in this process."""
 
 import json
 import os
+import shlex
+import signal
 import sys
 import tempfile
+import time
 from argparse import Namespace
 from contextlib import redirect_stdout
 from pathlib import Path
 
 from flows.display import open_display, printable
+from flows.starting import write_starter
 from flows.summaries import describe_plan, describe_result
 from grpo_core.config import Config
 from grpo_core.errors import GrpoError, first_line
 from grpo_core.planning.pinning import pin_model
+from grpo_core.run_folder import RunFolder
 from grpo_core.startup import quick_imports
 from infra.records import Result
 from infra.run import new_run_path, open_run
 from infra.services import prefect_api
-from infra.signals import stop_request
+from infra.signals import Cancelled, stop_request
 from infra.stand_alone import serve_until_stopped
+from tasks.report import write_report
 from tasks.store import without_credentials
+
+
+def init(options: Namespace) -> None:
+    written = write_starter(Path(options.folder).expanduser())
+    print(printable(f"Wrote {', '.join(map(str, written))}.\nNext: grpo run {shlex.quote(str(written[0]))}"))
 
 
 def run(config: Config, options: Namespace) -> None:
@@ -29,23 +40,39 @@ def run(config: Config, options: Namespace) -> None:
         from flows.grpo import flush_prefect, grpo
 
         wait_until_ready()
+        began = time.time()
         try:
             state = grpo(str(Path(options.config).absolute()), options.overrides, str(run_dir), return_state=True)
         except GrpoError:
             raise
         except Exception as error:
             stop_request.check()
-            raise GrpoError(
-                f"Prefect failed ({without_credentials(first_line(error))}). Check PREFECT_API_URL."
-            ) from None
-        flush_prefect()
-        stop_request.check()
-        result = Result.model_validate(state.result())
+            result = _result_without_prefect(RunFolder(run_dir), began, error)
+        else:
+            flush_prefect()
+            stop_request.check()
+            if state.is_cancelled():
+                raise Cancelled(signal.SIGTERM, state.message)
+            result = Result.model_validate(state.result())
     print(f"\n{printable(describe_result(result))}")
+
+
+def _result_without_prefect(folder: RunFolder, began: float, error: Exception) -> Result:
+    """Prefect may have gone away during the run, whose outcome stands all the same."""
+    problem = f"Prefect failed ({without_credentials(first_line(error))}). Check PREFECT_API_URL."
+    if not (result := Result.stored(folder)) or folder.result.stat().st_mtime < began:
+        raise GrpoError(problem)
+    print(printable(f"note: {problem} The next run tells it how this one ended."))
+    if result.status not in ("completed", "skipped"):
+        raise GrpoError(result.reason)
+    return result
 
 
 def train(config: Config, options: Namespace) -> None:
     with open_display() as display, open_run(config, Path(options.run_dir or new_run_path(config)), display) as this:
+        this.at_end("write the report", lambda: write_report(this.folder, this.result))
+        if config.continue_from and not this.origin.parent_version:
+            this.notice(f"Only `grpo run` reads the registry, so this starts from {config.model}.")
         planned = this.prepare(this.plan())
         this.train(planned, this.start_rollout(planned))
     print(f"\n{printable(describe_result(this.result))}")

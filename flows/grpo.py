@@ -3,45 +3,73 @@
 from pathlib import Path
 from typing import Any
 
-from prefect import flow, states
+from prefect import flow, get_run_logger
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.runtime import flow_run
 
+from flows.attending import attend, take_turn
 from flows.display import open_display
 from grpo_core.config import load_config
-from infra.records import Judged
+from grpo_core.errors import GrpoError, first_line
+from grpo_core.planning.pinning import pinned_plan
+from infra.outcome import Skipped
+from infra.records import Judged, Result
 from infra.run import Run, new_run_path, open_run
 from infra.signals import Cancelled
 from tasks import stages
-from tasks.tracking import tracked
+from tasks.ledger import end_state
+from tasks.tracking import Tracker
+from tasks.webhook import announce
+
+_MOST_COMPARISONS = 3
 
 
 @flow(name="grpo", persist_result=False)
 def grpo(config: str, overrides: list[str] | None = None, run_dir: str | None = None) -> Any:
     """Train a model with GRPO, compare it with the champion, and register it. Returns what `result.json` holds."""
-    settings = load_config(config, overrides or [])
-    path = Path(run_dir) if run_dir else new_run_path(settings, key=flow_run.id)  # So a retry finds its folder.
+    run = None
     try:
+        settings = load_config(config, overrides or [])
+        path = Path(run_dir) if run_dir else new_run_path(settings, key=flow_run.id)  # So a retry finds its folder.
         with open_display() as display, open_run(settings, path, display) as run:
-            run.result.flow_run_id = flow_run.id
-            _run_stages(run)
+            tracker = attend(run)
+            take_turn(run)
+            _run_stages(run, tracker)
     except Cancelled as stop:
-        return states.Cancelled(message=str(stop))
-    return run.result.model_dump()
+        return end_state("cancelled", str(stop))
+    except Skipped:
+        pass
+    except Exception as error:
+        cause = str(error) if isinstance(error, GrpoError) else first_line(error)
+        get_run_logger().error("%s", cause, exc_info=not isinstance(error, GrpoError))
+        if run is None:
+            announce(Result(name=Path(config).name, run_dir="", reason=cause), get_run_logger().warning)
+        return end_state("failed", cause).model_copy(update={"data": error})
+    assert run is not None
+    result = run.result
+    return end_state(result.status, f"{result.headline}. {result.reason}").model_copy(
+        update={"data": result.model_dump()}
+    )
 
 
-def _run_stages(run: Run) -> None:
+def _run_stages(run: Run, tracker: Tracker) -> None:
+    if (judged := run.awaiting_registration()) and not stages.register(run, tracker, judged).is_outpaced:
+        return
     model = stages.plan(run)
     plan = stages.prepare_data(run, model)
-    with tracked(run, plan) as tracker:
-        rollout = stages.start_rollout(run, plan)
-        trained = stages.train(run, plan, rollout)
+    may_skip = run.config.skip_unchanged and not pinned_plan(run.folder)
+    if may_skip and (version := stages.version_from_same_inputs(run)):
+        raise Skipped(f"The data, rewards and settings are the same as for version {version}.")
+    rollout = stages.start_rollout(run, plan)
+    trained = stages.train(run, plan, rollout)
+    for _ in range(_MOST_COMPARISONS):  # More than one only if another run promotes its model in between.
         judged = Judged.stored(run.folder, trained.step)
-        if judged is None:
+        if judged is None or judged.is_outpaced:
             evaluated = stages.evaluate(run, tracker, plan, rollout, trained)
             judged = stages.gate(run, trained, evaluated)
-        stages.register(run, tracker, judged)
+        if not stages.register(run, tracker, judged).is_outpaced:
+            return
 
 
 def flush_prefect() -> None:

@@ -1,5 +1,11 @@
-"""The plan and the result, in words."""
+"""Plans, results, scores and the registry, in words."""
 
+import json
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from grpo_core.gate import Pair, Verdict, detectable_gain
 from grpo_core.planning.plan import GIB, Plan
 from infra.records import Result
 from tasks.store import tracking_uri, without_credentials
@@ -25,13 +31,23 @@ def describe_plan(plan: Plan) -> str:
         + ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size)
         + ")",
     }
-    return _table([*lines.items(), *(("Note", note) for note in plan.notes)])
+    if (rows := plan.gate_rows or 0) >= config.gate.min_rows:
+        lines["Gate"] = (
+            f"{rows:,} prompts{f', and {plan.selection_rows:,} that choose the checkpoint' * bool(plan.selection_rows)}"
+            f"; with rewards from 0 to 1, a true gain of {detectable_gain(rows, config.gate):.2f} is detected at "
+            "least 4 times in 5"
+        )
+    return table([*lines.items(), *(("Note", note) for note in plan.notes)])
 
 
 def describe_result(result: Result) -> str:
+    report = [("Report", str(path)) for path in [Path(result.run_dir) / "report.html"] if path.exists()]
+    if result.status != "completed":
+        return table([(result.headline, result.reason or ""), ("Run", result.run_dir), *report])
     lines = []
     if result.baseline is not None and result.candidate is not None:
         lines += [("Before", f"{result.baseline:.3f}"), ("After", f"{result.candidate:.3f}")]
+    lines += _further_scores(result, is_comparison=True)
     if result.model_version is None:
         lines += [("Trained", f"to step {result.step}")]
         load = f"transformers.pipeline('text-generation', {result.checkpoint!r})"
@@ -42,13 +58,51 @@ def describe_result(result: Result) -> str:
             lines += [
                 ("Holdout", f"has now judged {result.holdout_uses} candidates; each use is another chance for luck")
             ]
-        lines += [("Model", f"{result.name} version {result.model_version}, @{alias}")]
+        lines += [
+            ("Model", f"{result.name} version {result.model_version}, @{alias}, from step {result.candidate_step}")
+        ]
         load = (
             f"mlflow.set_tracking_uri({without_credentials(tracking_uri())!r})\n"
             f"mlflow.transformers.load_model({f'models:/{result.name}@{alias}'!r})"
         )
-    return _table([*lines, ("Run", result.run_dir), ("Load", load)])
+    return table([*lines, ("Run", result.run_dir), *report, ("Load", load)])
 
 
-def _table(lines: list[tuple[str, str]]) -> str:
-    return "\n".join(f"{label:<9}" + text.replace("\n", "\n" + " " * 9) for label, text in lines)
+def describe_scores(verdict: Verdict, is_comparison: bool) -> str:
+    mean = _pair(Pair(baseline=verdict.baseline, candidate=verdict.candidate), is_comparison)
+    lines = [("Reward", f"{mean} on {verdict.gate_rows:,} prompts"), *_further_scores(verdict, is_comparison)]
+    gate = f"{'Would' if verdict.promoted else 'Would not'} be promoted. {verdict.reason}"
+    return table([*lines, ("Gate", gate)] if is_comparison else lines)
+
+
+def _further_scores(scores: Verdict | Result, is_comparison: bool) -> list[tuple[str, str]]:
+    lines = [(f"pass@{k}", _pair(pair, is_comparison)) for k, pair in scores.pass_at.items()]
+    return lines + [("Set", f"{name}: {_pair(pair, is_comparison)}") for name, pair in scores.sets.items()]
+
+
+def _pair(pair: Pair, is_comparison: bool) -> str:
+    values = [pair.baseline, pair.candidate] if is_comparison else [pair.candidate]
+    return " to ".join("none" if value is None else f"{value:.3f}" for value in values)
+
+
+def describe_status(facts: dict[str, Any]) -> str:
+    lines = [("Model", f"{facts['name']} in {without_credentials(tracking_uri())}")]
+    for version in facts["versions"]:
+        means = Pair.model_validate({side: json.loads(version.get(side, "null")) for side in Pair.model_fields})
+        marks = [f"@{alias}" for alias in ("champion", "challenger") if facts[alias] == version["version"]]
+        marks += ["promoted" if version.get("promoted") == "true" else "not promoted"]
+        marks += ["rolled back"] * ("rolled_back_to" in version)
+        marks += [f"from version {parent}" for parent in [version.get("parent_version")] if parent]
+        lines.append(
+            ("Version", f"{version['version']:<4}{version['created']}  {_pair(means, True)}  {', '.join(marks)}")
+        )
+    if not facts["versions"]:
+        lines.append(("Version", "none yet"))
+    for run in facts["runs"]:
+        reason = textwrap.shorten(run["reason"] or "", 200, placeholder=" ...")
+        lines.append(("Run", f"{run['time']}  {run['outcome']}. {reason}\n{run['run_dir']}"))
+    return table(lines)
+
+
+def table(lines: list[tuple[str, str]]) -> str:
+    return "\n".join(f"{label:<8} " + text.replace("\n", "\n" + " " * 9) for label, text in lines)

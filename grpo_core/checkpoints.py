@@ -29,6 +29,13 @@ class CheckpointState(BaseModel):
     optimizer_bytes: dict[str, int]
 
 
+class Ratings(BaseModel):
+    """The contents of `selection.json`."""
+
+    exam: str | None = None  # A hash of the rows and settings. Rewards of different exams cannot be compared.
+    rewards: dict[int, float | None] = {}
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     model: Path
@@ -44,6 +51,9 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         return _steps_in(self._run.checkpoints)
+
+    def model(self, step: int) -> Path:
+        return self._run.checkpoints / f"step-{step}"
 
     def latest(self) -> Checkpoint | None:
         """Return the newest checkpoint whose model and optimizer state are both whole."""
@@ -67,9 +77,12 @@ class Checkpoints:
             aside = self._run.path / "damaged" / f"step-{damaged}"
             notice(f"Checkpoint {damaged} is not whole. It is moved to {aside}; going on from step {step}.")
             shutil.rmtree(aside, ignore_errors=True)
-            publish(self._model(damaged), aside)
+            publish(self.model(damaged), aside)
         for unfinished in [other for other in _steps_in(self._run.optimizer) if other > step]:
             self._remove(self._optimizer(unfinished))
+        if (ratings := self.ratings()).rewards.keys() - range(step + 1):
+            ratings.rewards = {rated: reward for rated, reward in ratings.rewards.items() if rated <= step}
+            write_json(self._run.selection, ratings.model_dump())
         for log in self._logs():
             size = latest.state.log_bytes[log.name] if latest else 0
             with log.open("ab") as file:
@@ -89,16 +102,30 @@ class Checkpoints:
         )
         write_json(self.draft_model / STATE_FILE, state.model_dump())
         publish(self.draft_optimizer, self._optimizer(step))
-        publish(self.draft_model, self._model(step))
+        publish(self.draft_model, self.model(step))
+
+    def ratings(self, exam: str | None = None) -> Ratings:
+        """Return the rewards that were noted for `exam`, or by default for the latest one."""
+        path = self._run.selection
+        stored = Ratings.model_validate_json(path.read_bytes()) if path.exists() else Ratings()
+        return stored if exam in (None, stored.exam) else Ratings(exam=exam)
+
+    def rate(self, step: int, reward: float | None, exam: str) -> None:
+        ratings = self.ratings(exam)
+        ratings.rewards[step] = reward
+        write_json(self._run.selection, ratings.model_dump())
+
+    def best(self) -> int | None:
+        """Return the step with the highest held-out reward, and of equals the latest."""
+        rewards = self.ratings().rewards
+        rated = [(reward, step) for step in self.steps() if (reward := rewards.get(step)) is not None]
+        return max(rated)[1] if rated else None
 
     def retain(self, keep: int) -> None:
-        for step in self.steps()[:-keep]:
-            self._remove(self._model(step))
+        for step in set(self.steps()[:-keep]) - {self.best()}:
+            self._remove(self.model(step))
         for step in _steps_in(self._run.optimizer)[: -min(keep, OPTIMIZER_STATES_KEPT)]:
             self._remove(self._optimizer(step))
-
-    def _model(self, step: int) -> Path:
-        return self._run.checkpoints / f"step-{step}"
 
     def _optimizer(self, step: int) -> Path:
         return self._run.optimizer / f"step-{step}"
@@ -107,7 +134,7 @@ class Checkpoints:
         return [self._run.metrics, self._run.completions]
 
     def _open(self, step: int) -> Checkpoint | None:
-        model, optimizer = self._model(step), self._optimizer(step)
+        model, optimizer = self.model(step), self._optimizer(step)
         try:
             stored = json.loads((model / STATE_FILE).read_bytes())
             check_format(stored.get("format_version"), model)

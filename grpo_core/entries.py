@@ -17,21 +17,22 @@ def pin(job: JobFolder, name: str) -> dict[str, Any]:
     return pin_model(name).model_dump()
 
 
-def prepare(job: JobFolder, run: str, config: dict[str, Any], model: dict[str, Any]) -> None:
+def prepare(job: JobFolder, run: str, config: dict[str, Any], model: dict[str, Any], will_train: bool = True) -> None:
     with quick_imports():
         from grpo_core.planning.planner import prepare_run
 
-    prepare_run(RunFolder(Path(run)), Config.model_validate(config), ModelSource.model_validate(model))
+    settings, source = Config.model_validate(config), ModelSource.model_validate(model)
+    prepare_run(RunFolder(Path(run)), settings, source, will_train=will_train)
 
 
-def train(job: JobFolder, run: str, plan: dict[str, Any], urls: Sequence[str] = ()) -> None:
+def train(job: JobFolder, run: str, plan: dict[str, Any], urls: Sequence[str] = (), selects: bool = False) -> None:
     with quick_imports():
         from grpo_core.trainer import build_trainer
         from grpo_core.world import World
 
     planned = Plan.model_validate(plan)
     world = World.join(job.store, planned.device, planned.config.parallel.sequence)
-    build_trainer(RunFolder(Path(run)), planned, world, urls).train(job.stop_request.exists)
+    build_trainer(RunFolder(Path(run)), planned, world, urls, selects=selects).train(job.stop_request.exists)
 
 
 def evaluate(
@@ -42,8 +43,33 @@ def evaluate(
         from grpo_core.world import World
 
     folder, planned = RunFolder(Path(run)), Plan.model_validate(plan)
-    world = World.join(job.store, planned.device)
-    candidate = str(evaluation.export(folder, planned, Path(checkpoint), world))
-    sources = ModelSource.model_validate(baseline), ModelSource(name=candidate)
-    evaluation.evaluate(folder, planned, *sources, world, urls)
+    examination = evaluation.Examination(folder, planned, World.join(job.store, planned.device), urls)
+    candidate = str(examination.choose(Path(checkpoint)))
+    examination.compare(ModelSource.model_validate(baseline), ModelSource(name=candidate))
     return candidate
+
+
+def compare(
+    job: JobFolder,
+    run: str,
+    plan: dict[str, Any],
+    baseline: dict[str, Any] | None,
+    candidate: dict[str, Any],
+    urls: Sequence[str] = (),
+) -> None:
+    with quick_imports():
+        from grpo_core.evaluation import Examination
+        from grpo_core.world import World
+
+    folder, planned = RunFolder(Path(run)), Plan.model_validate(plan)
+    examination = Examination(folder, planned, World.join(job.store, planned.device), urls)
+    examination.compare(
+        ModelSource.model_validate(baseline) if baseline else None, ModelSource.model_validate(candidate)
+    )
+
+
+def merge(job: JobFolder, adapter: str, folder: str) -> None:
+    with quick_imports():
+        from grpo_core.exporting import base_of, merge_adapter
+
+    merge_adapter(base_of(Path(adapter)), Path(adapter), Path(folder))

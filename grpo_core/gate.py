@@ -3,12 +3,25 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pydantic import BaseModel
 
 from grpo_core.config import GateSettings
+
+# Rewards of 0 and 1 move in whole steps, on which a plain t-test promotes up to 1.2% of equal models. Taking a
+# quarter of one prompt's largest change off the total brings that under 1%: see benchmarks/gate_rates.py.
+_CONTINUITY = 0.25
+_POWER = 0.8
+_WORST_DEVIATION = math.sqrt(0.5)  # Of a prompt's gain, if both models toss a coin for a reward of 0 or 1.
+
+Line = dict[str, Any]  # Of `evaluation.jsonl`.
+
+
+class Pair(BaseModel):
+    baseline: float | None = None
+    candidate: float | None = None
 
 
 class Verdict(BaseModel):
@@ -17,40 +30,61 @@ class Verdict(BaseModel):
     baseline: float | None = None
     candidate: float | None = None
     gain_lower_bound: float | None = None
+    gain_upper_bound: float | None = None
     gate_rows: int = 0
+    pass_at: dict[int, Pair] = {}
+    sets: dict[str, Pair] = {}
 
 
-def judge(evaluation: Iterable[dict[str, Any]], gate: GateSettings, *, had_signal: bool = True) -> Verdict:
-    """Apply a one-sided paired t-test to the lines of `evaluation.jsonl`."""
-    pairs = _paired_by_prompt(evaluation)
+def judge(
+    evaluation: Iterable[Line], gate: GateSettings, *, had_signal: bool = True, pass_reward: float = 1.0
+) -> Verdict:
+    """Apply a one-sided paired t-test to the gate's lines, and see that no further set has fallen."""
+    by_set: defaultdict[Any, list[Line]] = defaultdict(list)
+    for line in evaluation:
+        by_set[line.get("set")].append(line)
+    lines = by_set.pop(None, [])
+    pairs = _paired_by_prompt(lines)
+    sets = {name: _means(_paired_by_prompt(of_set)) for name, of_set in by_set.items()}
     if not pairs:
         reason = "There is no scored held-out row to judge by. Set data.holdout or data.eval."
-        return Verdict(promoted=False, reason=reason)
-    baseline, candidate = (statistics.fmean(side) for side in zip(*pairs, strict=True))
-    count, bound = len(pairs), _lower_bound([after - before for before, after in pairs], gate.confidence)
+        return Verdict(promoted=False, reason=reason, sets=sets)
+    gains = [after - before for before, after in pairs]
+    count, gain, radius = len(pairs), statistics.fmean(gains), _radius(gains, gate.confidence)
     promoted = False
     if not had_signal:
         reason = "No group gave any signal in training, so the model has learned nothing."
-    elif bound is None or count < gate.min_rows:
+    elif radius is None or count < gate.min_rows:
         reason = f"Only {count} held-out prompts were scored, and gate.min_rows is {gate.min_rows}. Hold out more."
     else:
-        promoted = bound > gate.margin
+        is_gain, regressions = gain - radius > gate.margin, list(_regressions(sets, gate.tolerance))
+        promoted = is_gain and not regressions
         reason = (
-            f"The gain on {count} held-out prompts is {candidate - baseline:+.3f}, and at least {bound:+.3f} with "
-            f"{gate.confidence * 100:g}% confidence, which is {'' if promoted else 'not '}above the margin "
-            f"of {gate.margin:g}."
+            f"The gain on {count} held-out prompts is {gain:+.3f}, and at least {gain - radius:+.3f} with "
+            f"{gate.confidence * 100:g}% confidence, which is {'' if is_gain else 'not '}above the margin "
+            f"of {gate.margin:g}.{''.join(regressions)}"
         )
     return Verdict(
         promoted=promoted,
         reason=reason,
-        baseline=baseline,
-        candidate=candidate,
-        gain_lower_bound=bound,
+        **_means(pairs).model_dump(),
+        gain_lower_bound=None if radius is None else gain - radius,
+        gain_upper_bound=None if radius is None else gain + radius,
         gate_rows=count,
+        pass_at=_pass_at(lines, pass_reward),
+        sets=sets,
     )
 
 
-def _paired_by_prompt(evaluation: Iterable[dict[str, Any]]) -> list[tuple[float, float]]:
+def detectable_gain(rows: int, gate: GateSettings) -> float:
+    """Return the gain that is promoted four times in five, at worst, if rewards lie between 0 and 1."""
+    from scipy.special import stdtrit
+
+    quantiles = float(stdtrit(rows - 1, gate.confidence) + stdtrit(rows - 1, _POWER))
+    return gate.margin + quantiles * _WORST_DEVIATION / math.sqrt(rows) + _CONTINUITY / rows
+
+
+def _paired_by_prompt(evaluation: Iterable[Line]) -> list[tuple[float, float]]:
     """A prompt that is in the data twice is still one piece of evidence."""
     by_prompt = defaultdict(list)
     for line in evaluation:
@@ -63,10 +97,40 @@ def _paired_by_prompt(evaluation: Iterable[dict[str, Any]]) -> list[tuple[float,
     ]
 
 
-def _lower_bound(gains: list[float], confidence: float) -> float | None:
+def _means(pairs: list[tuple[float, float]]) -> Pair:
+    if not pairs:
+        return Pair()
+    baseline, candidate = map(statistics.fmean, zip(*pairs, strict=True))
+    return Pair(baseline=baseline, candidate=candidate)
+
+
+def _radius(gains: list[float], confidence: float) -> float | None:
     from scipy.special import stdtrit
 
-    if len(gains) < 2:
+    if (count := len(gains)) < 2:
         return None
-    standard_error = statistics.stdev(gains) / math.sqrt(len(gains))
-    return statistics.fmean(gains) - float(stdtrit(len(gains) - 1, confidence)) * standard_error
+    standard_error = statistics.stdev(gains) / math.sqrt(count)
+    return float(stdtrit(count - 1, confidence)) * standard_error + _CONTINUITY * max(map(abs, gains)) / count
+
+
+def _regressions(sets: dict[str, Pair], tolerance: float) -> Iterator[str]:
+    for name, means in sets.items():
+        if means.baseline is None or means.candidate is None:
+            yield f" No row of the set {name} was scored, so it may have regressed."
+        elif round(means.baseline - means.candidate, 12) > tolerance:
+            yield f" The set {name} fell from {means.baseline:.3f} to {means.candidate:.3f}, beyond gate.tolerance."
+
+
+def _pass_at(lines: list[Line], pass_reward: float) -> dict[int, Pair]:
+    """The chance that any of k answers passes, estimated without bias (Chen et al. 2021, arXiv:2107.03374)."""
+    samples = len(lines[0]["candidate"].get("rewards", ()))
+
+    def chance(answer: Line, k: int) -> dict[str, float | None]:
+        failures = sum(reward is None or reward < pass_reward for reward in answer["rewards"])
+        return {"reward": None if answer["reward"] is None else 1 - math.comb(failures, k) / math.comb(samples, k)}
+
+    def chances(k: int) -> Iterator[Line]:
+        return (line | {side: chance(line[side], k) for side in ("baseline", "candidate")} for line in lines)
+
+    sizes = sorted({*(2**power for power in range(samples.bit_length())), samples} - {0})
+    return {k: _means(_paired_by_prompt(chances(k))) for k in sizes}

@@ -52,6 +52,15 @@ class RunFolder:
         return self.path / "plan.json"
 
     @property
+    def origin(self) -> Path:
+        return self.path / "origin.json"
+
+    @property
+    def parent(self) -> Path:
+        """A copy of the registered model that the run continues from."""
+        return self.path / "parent"
+
+    @property
     def rows(self) -> Path:
         return self.path / "rows"
 
@@ -70,6 +79,10 @@ class RunFolder:
     @property
     def optimizer(self) -> Path:
         return self.path / "optimizer"
+
+    @property
+    def selection(self) -> Path:
+        return self.path / "selection.json"
 
     @property
     def export(self) -> Path:
@@ -94,6 +107,14 @@ class RunFolder:
     @property
     def failure(self) -> Path:
         return self.path / "failure.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
 
     @property
     def logs(self) -> Path:

@@ -1,6 +1,7 @@
 """GRPO: sample, score, weigh, update."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from grpo_core import progress
 from grpo_core.checkpoints import Checkpoints
 from grpo_core.data.rows import RowFile, RowOrder
+from grpo_core.examinee import Examinee, Selection
 from grpo_core.learner import Learner
 from grpo_core.objective import learning_rate, weigh
 from grpo_core.planning.plan import Plan
@@ -42,16 +44,21 @@ class Trainer:
     log: StepLog
     saver: Saver
     steps_done: int
+    rate_checkpoint: Callable[[int], None] = lambda step: None
 
     def train(self, stop_requested: Callable[[], bool] = lambda: False) -> None:
         """Train to the planned step, or to the first step boundary after a stop is requested. Either way, save."""
         stopping = False
+        if self.steps_done:  # The run may have ended between a save and its rating.
+            self.rate_checkpoint(self.steps_done)
         while self.steps_done < self.plan.steps and not stopping:
             self.step()
             stopping = self.world.any(stop_requested())
             is_due = self.steps_done % self.plan.config.train.save_every == 0
             if is_due or stopping or self.steps_done == self.plan.steps:
                 self.saver.save(self.steps_done, self.sampler.ahead())
+                if not stopping:
+                    self.rate_checkpoint(self.steps_done)
 
     def step(self) -> None:
         plan, config, step, watch = self.plan, self.plan.config, self.steps_done + 1, Stopwatch()
@@ -76,8 +83,13 @@ class Trainer:
         self.steps_done = step
 
 
-def build_trainer(run: RunFolder, plan: Plan, world: World, urls: Sequence[str] = ()) -> Trainer:
-    """Set a trainer up from the run's latest checkpoint, or from the start. `urls` is that of a managed server."""
+def build_trainer(
+    run: RunFolder, plan: Plan, world: World, urls: Sequence[str] = (), *, selects: bool = False
+) -> Trainer:
+    """Set a trainer up from the run's latest checkpoint, or from the start.
+
+    `urls` is that of a managed server. With `selects`, each checkpoint is rated on held-out rows.
+    """
     config, rollout, train = plan.config, plan.config.rollout, plan.config.train
     progress.phase("load")
     checkpoints = Checkpoints(run)
@@ -102,7 +114,8 @@ def build_trainer(run: RunFolder, plan: Plan, world: World, urls: Sequence[str] 
     rows = RowFile(run.rows, "train")
     order = RowOrder(len(rows), train.prompts_per_step, config.seed, shuffle=config.data.shuffle)
     parts = (tokenizer, sampling, rollout.group_size, world)
-    sampler = GroupSampler(_engine(vllm, learner, plan), *parts)
+    engine, scorer = _engine(vllm, learner, plan), Scorer(load_rewards(config.rewards), plan.data.columns)
+    sampler = GroupSampler(engine, *parts)
     if rollout.lag:
         assert isinstance(vllm, ServerEngine)
         sampler = OverlappedSampler(
@@ -112,18 +125,22 @@ def build_trainer(run: RunFolder, plan: Plan, world: World, urls: Sequence[str] 
             last_step=plan.steps,
             stored=samples_ahead(latest) if latest else None,
         )
-    return Trainer(
+    trainer = Trainer(
         plan=plan,
         world=world,
         rows=rows,
         order=order,
         sampler=sampler,
-        scorer=Scorer(load_rewards(config.rewards), plan.data.columns),
+        scorer=scorer,
         learner=learner,
         log=StepLog(run, is_leader=world.is_leader),
         saver=saver,
         steps_done=latest.state.step if latest else 0,
     )
+    if selects:
+        selection, examinee = Selection(run, plan, world), Examinee(engine, tokenizer, stops, scorer, plan, world)
+        trainer.rate_checkpoint = lambda step: selection.rate(step, lambda: nullcontext(examinee))
+    return trainer
 
 
 def _engine(vllm: VllmEngine | None, learner: Learner, plan: Plan) -> Engine:

@@ -4,8 +4,8 @@ import fcntl
 import os
 import socket
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -14,6 +14,8 @@ from grpo_core.errors import GrpoError, InputError
 from grpo_core.planning.plan import Gpu
 
 _DYING_SECONDS = 10
+_TIDYING_SECONDS = 60
+_TIDYING = "tidying up"
 
 
 class Lock:
@@ -24,9 +26,9 @@ class Lock:
         except FileNotFoundError:
             self.descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_CREAT, 0o666)
 
-    def try_acquire(self, purpose: str) -> bool:
+    def try_acquire(self, purpose: str, *, shared: bool = False) -> bool:
         try:
-            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self.descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         with suppress(OSError):  # On a full disk the lock still holds, without a name.
@@ -44,15 +46,23 @@ class Lock:
 
 def lock_run_folder(folder: Path, name: str) -> Lock:
     lock = Lock(folder / ".lock")
-    deadline = time.monotonic() + _DYING_SECONDS
+    start = time.monotonic()
     while not lock.try_acquire(f"run {name}"):
         holder = lock.holder()
         # The keeper of a flow that was just killed needs a moment to end the children.
-        if _is_alive(holder) or time.monotonic() > deadline:
+        patience = _TIDYING_SECONDS if holder.endswith(f"({_TIDYING})") else 0 if _is_alive(holder) else _DYING_SECONDS
+        if time.monotonic() - start >= patience:
             lock.close()
             raise InputError(f"{folder} is in use by {holder}. Wait for it, or give another --run-dir.")
         time.sleep(0.1)
     return lock
+
+
+@contextmanager
+def idle_run_folder(folder: Path) -> Iterator[bool]:
+    """Hold the folder for a moment, if nobody uses it, and say whether that is so. A run that comes now waits."""
+    with closing(Lock(folder / ".lock")) as lock:
+        yield lock.try_acquire(_TIDYING)
 
 
 def _is_alive(holder: str) -> bool:

@@ -6,14 +6,15 @@ import math
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from grpo_core.checkpoints import Checkpoints
 from grpo_core.config import Config
-from grpo_core.errors import GrpoError, InputError
+from grpo_core.errors import GrpoError, first_line
 from grpo_core.files import Tail, read_lines, write_json
 from grpo_core.gate import judge
 from grpo_core.planning.pinning import check_same_settings, pinned_plan
@@ -21,10 +22,13 @@ from grpo_core.planning.plan import Gpu, ModelSource, Plan
 from grpo_core.rollout.vllm.client import ServerError
 from grpo_core.rollout.vllm.fleet import Fleet, in_background, result_of
 from grpo_core.run_folder import RunFolder
-from infra.diagnosis import Failure, StageFailed
-from infra.environment import child_environment, device_environment, grpo_home
+from infra.diagnosis import Failure
+from infra.environment import child_environment, device_environment
+from infra.history import runs_of
 from infra.locks import Lock, lock_gpus, lock_run_folder
-from infra.records import Baseline, Evaluated, Judged, Result, Rollout, Trained
+from infra.mirrors import mirrored
+from infra.outcome import record_outcome
+from infra.records import Baseline, Evaluated, Judged, Origin, Result, Rollout, Trained
 from infra.reporting import Reporter
 from infra.rollout_server import RolloutServer, is_loopback
 from infra.signals import Cancelled, stop_request
@@ -34,7 +38,7 @@ _NOTICES_KEPT = 100
 
 
 def new_run_path(config: Config, key: str | None = None) -> Path:
-    return grpo_home() / "runs" / config.name / (key or f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
+    return runs_of(config) / (key or f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
 
 
 @contextmanager
@@ -49,39 +53,83 @@ def open_run(config: Config, path: Path, reporter: Reporter) -> Iterator["Run"]:
         try:
             yield run
         except BaseException as error:
-            shutil.rmtree(folder.scratch, ignore_errors=True)  # First: if the disk is full, this makes room.
             with suppress(OSError):
-                run.record_error(error)
+                run.end(error)
             raise
-        shutil.rmtree(folder.scratch, ignore_errors=True)
-        run.record_success()
+        run.end(None)
 
 
 class Run(Reporter):
     def __init__(self, config: Config, folder: RunFolder, reporter: Reporter, resources: ExitStack) -> None:
-        self.config, self.folder, self._resources = config, folder, resources
+        self._given, self.folder, self._resources = config, folder, resources
+        self.origin = Origin.stored(folder)
         self.result = Result(name=config.name, run_dir=str(folder.path))
         self.supervisor = Supervisor(folder, config.guard, self)
-        self._reporter, self._stage = reporter, "plan"
+        self.reporters = [reporter]
+        self._stage, self._stage_began = "plan", time.monotonic()
         self._server: RolloutServer | None = None
-        self._deadline = time.monotonic() + (config.guard.max_hours or math.inf) * 3600
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        self._deadline = time.monotonic() + (self._given.guard.max_hours or math.inf) * 3600
+
+    @property
+    def config(self) -> Config:
+        has_own_seed = self._given.seed == self.origin.config_seed
+        return self._given.model_copy(update={"seed": self.origin.seed}) if has_own_seed else self._given
+
+    def note_origin(self, **fields: object) -> None:
+        self.origin = self.origin.model_copy(update=fields)
+        write_json(self.folder.origin, self.origin.model_dump())
 
     def hold(self, lock: Lock) -> None:
         self.supervisor.locks.append(lock.descriptor)
         self._resources.callback(lock.close)
 
+    def at_end(self, what: str, action: Callable[[], object]) -> None:
+        """Act once `result` is final, the last to be added first. A failure here does not change the result."""
+
+        def act() -> None:
+            try:
+                action()
+            except Exception as error:
+                self.notice(f"Could not {what}: {first_line(error)}")
+
+        self._resources.callback(act)
+
+    def end(self, error: BaseException | None) -> None:
+        self._lap()
+        shutil.rmtree(self.folder.scratch, ignore_errors=True)  # First: if the disk is full, this makes room.
+        self.result.parent_version = self.origin.parent_version
+        if self._stage == "train" and isinstance(error, Cancelled | KeyboardInterrupt):
+            with suppress(GrpoError):
+                Checkpoints(self.folder).rewind(self.notice)
+        record_outcome(self.folder, self.result, self._stage, error)
+
     def stage(self, name: str) -> None:
         stop_request.check()
+        self._lap()
         self._stage = name
-        self._reporter.stage(name)
+        for reporter in self.reporters:
+            reporter.stage(name)
+
+    def _lap(self) -> None:
+        seconds, began, self._stage_began = self.result.stage_seconds, self._stage_began, time.monotonic()
+        seconds[self._stage] = round(seconds.get(self._stage, 0) + self._stage_began - began, 2)
 
     def activity(self, phase: str) -> None:
-        self._reporter.activity(phase)
+        for reporter in self.reporters:
+            reporter.activity(phase)
+
+    def step(self, metrics: dict[str, Any], steps: int) -> None:
+        for reporter in self.reporters:
+            reporter.step(metrics, steps)
 
     def notice(self, text: str) -> None:
         if text not in self.result.notices:
             self.result.notices = [*self.result.notices, text][-_NOTICES_KEPT:]
-            self._reporter.notice(text)
+            for reporter in self.reporters:
+                reporter.notice(text)
 
     def plan(self) -> ModelSource:
         """Pin the model. A resumed run keeps the hub's commit that it began with."""
@@ -90,14 +138,30 @@ class Run(Reporter):
             check_same_settings(self.folder, pinned, self.config)
             if pinned.model.revision and pinned.model.name == self.config.model:
                 return pinned.model
-        job = Job("plan", "grpo_core.entries:pin", {"name": self.config.model})
-        return ModelSource.model_validate(self.supervisor.run(job))
+        return self.pin(str(self.folder.parent) if self.origin.parent_version else self.config.model)
 
-    def prepare(self, model: ModelSource) -> Plan:
+    def pin(self, model: str) -> ModelSource:
+        return ModelSource.model_validate(self.supervisor.run(Job("plan", "grpo_core.entries:pin", {"name": model})))
+
+    def prepare(self, model: ModelSource, *, will_train: bool = True) -> Plan:
         """Prepare the rows, and finish the plan with all that depends on them or on the tokenizer."""
         self.stage("prepare")
         arguments = {"run": str(self.folder.path), "config": self.config.model_dump(), "model": model.model_dump()}
-        self.supervisor.run(Job("prepare", "grpo_core.entries:prepare", arguments))
+        self.supervisor.run(Job("prepare", "grpo_core.entries:prepare", {**arguments, "will_train": will_train}))
+        return self._take_up_plan()
+
+    def awaiting_registration(self) -> Judged | None:
+        """Return the verdict if all but registering is done. That needs no GPU, nor the data as it was."""
+        if not (pinned := pinned_plan(self.folder)) or pinned.config.train != self.config.train:
+            return None
+        judged = Judged.stored(self.folder, Checkpoints(self.folder).steps()[-1])
+        if judged is None or judged.model_version is not None:
+            return None
+        check_same_settings(self.folder, pinned, self.config)
+        self._take_up_plan()
+        return judged
+
+    def _take_up_plan(self) -> Plan:
         self.folder.result.unlink(missing_ok=True)
         self.folder.failure.unlink(missing_ok=True)
         plan = Plan.read(self.folder)
@@ -141,14 +205,15 @@ class Run(Reporter):
             self.hold(lock)
         return [gpu for gpu, _ in taken]
 
-    def train(self, plan: Plan, rollout: Rollout) -> Trained:
+    def train(self, plan: Plan, rollout: Rollout, *, selects: bool = False) -> Trained:
         self.stage("train")
         checkpoints = Checkpoints(self.folder)
         latest = checkpoints.rewind(self.notice)
         if latest is None or latest.state.step < plan.steps:
             if latest:
                 self.notice(f"Resuming from step {latest.state.step}.")
-            self._run_training(plan, rollout)
+            with mirrored(self.folder, self.config.log_to, self.notice):
+                self._run_training(plan, self._on_ranks("train", plan, rollout, selects=selects))
             latest = checkpoints.rewind(self.notice)
         if latest is None:
             raise GrpoError("guard.max_hours ran out before the first checkpoint. Raise it, or lower train.save_every.")
@@ -163,12 +228,12 @@ class Run(Reporter):
             )
         return Trained(step=latest.state.step, checkpoint=latest.model, had_signal=had_signal)
 
-    def _run_training(self, plan: Plan, rollout: Rollout) -> None:
+    def _run_training(self, plan: Plan, job: Job) -> None:
         metrics = Tail(self.folder.metrics, from_end=True)
 
         def report_steps() -> None:
             for line in metrics.read():
-                self._reporter.step(line, plan.steps)
+                self.step(line, plan.steps)
 
         def on_retry(job: Job, failure: Failure) -> Job:
             nonlocal metrics
@@ -176,8 +241,7 @@ class Run(Reporter):
             metrics = Tail(self.folder.metrics, from_end=True)
             return self._shrink_after_out_of_memory(job, failure)
 
-        job = dataclasses.replace(self._on_ranks("train", plan, rollout), deadline=self._deadline, on_poll=report_steps)
-        self.supervisor.run(job, on_retry)
+        self.supervisor.run(dataclasses.replace(job, deadline=self._deadline, on_poll=report_steps), on_retry)
 
     def evaluate(self, plan: Plan, rollout: Rollout, trained: Trained, baseline: Baseline) -> Evaluated:
         self.stage("evaluate")
@@ -185,13 +249,20 @@ class Run(Reporter):
             "evaluate", plan, rollout, checkpoint=str(trained.checkpoint), baseline=baseline.model.model_dump()
         )
         candidate = self.supervisor.run(job, self._shrink_after_out_of_memory)
-        return Evaluated(candidate=candidate, baseline_version=baseline.version)
+        step = Checkpoints(self.folder).best() if plan.selection_rows else None
+        return Evaluated(candidate=candidate, baseline_version=baseline.version, step=step)
+
+    def compare(self, plan: Plan, rollout: Rollout, baseline: ModelSource | None, candidate: ModelSource) -> None:
+        self.stage("evaluate")
+        models = {"baseline": baseline and baseline.model_dump(), "candidate": candidate.model_dump()}
+        self.supervisor.run(self._on_ranks("compare", plan, rollout, **models), self._shrink_after_out_of_memory)
 
     def gate(self, trained: Trained, evaluated: Evaluated) -> Judged:
         self.stage("gate")
         if self._server:
             self._server.stop()
-        verdict = judge(read_lines(self.folder.evaluation), self.config.gate, had_signal=trained.had_signal)
+        lines, config = read_lines(self.folder.evaluation), self.config
+        verdict = judge(lines, config.gate, had_signal=trained.had_signal, pass_reward=config.evaluation.pass_reward)
         return self.store(Judged(step=trained.step, evaluated=evaluated, verdict=verdict))
 
     def store(self, judged: Judged) -> Judged:
@@ -212,35 +283,3 @@ class Run(Reporter):
             f"rollout.max_batch={plan.config.rollout.max_batch}, which leaves the update unchanged."
         )
         return dataclasses.replace(job, arguments={**job.arguments, "plan": plan.model_dump(mode="json")})
-
-    def record_success(self) -> None:
-        self.result.reason = "Training only: nothing was evaluated or registered."
-        self._write_result("completed")
-
-    def record_error(self, error: BaseException) -> None:
-        if self.result.data_hash is None and Checkpoints(self.folder).steps() and self.folder.result.exists():
-            return  # A resume that never got going leaves the earlier outcome as it was.
-        self.result.reason = str(error)
-        if isinstance(error, Cancelled | KeyboardInterrupt):
-            if self._stage == "train":
-                with suppress(GrpoError):
-                    Checkpoints(self.folder).rewind(self.notice)
-            return self._write_result("cancelled")
-        if isinstance(error, StageFailed):
-            failure = error.failure
-        else:
-            cause = str(error) if isinstance(error, GrpoError) else f"{type(error).__name__}: {error}"
-            failure = Failure(
-                stage=self._stage, cause=cause, kind="input" if isinstance(error, InputError) else "fatal"
-            )
-        write_json(self.folder.failure, failure.model_dump(exclude={"pass_tokens"}))
-        self._write_result("failed")
-
-    def _write_result(self, status: str) -> None:
-        fields: dict[str, object] = {"status": status}
-        if steps := Checkpoints(self.folder).steps():
-            fields |= {"step": steps[-1], "checkpoint": str(self.folder.checkpoints / f"step-{steps[-1]}")}
-            if status == "completed" and (judged := Judged.stored(self.folder, steps[-1])) and judged.model_version:
-                fields |= judged.verdict.model_dump() | judged.model_dump(include={"model_version", "holdout_uses"})
-        self.result = self.result.model_copy(update=fields)
-        write_json(self.folder.result, self.result.model_dump())

@@ -10,23 +10,29 @@ from grpo_core.errors import GrpoError
 
 
 class Cancelled(GrpoError):
-    def __init__(self, signal_number: int) -> None:
-        super().__init__(signal_number)
-        self.signal_number = signal_number
+    def __init__(self, signal_number: int, reason: str | None = None) -> None:
+        super().__init__(signal_number, reason)
+        self.signal_number, self._reason = signal_number, reason
 
     def __str__(self) -> str:
-        return f"The run was stopped by {signal.Signals(self.signal_number).name}."
+        return self._reason or f"The run was stopped by {signal.Signals(self.signal_number).name}."
 
 
 class StopRequest:
     def __init__(self) -> None:
         self.signal_number: int | None = None
-        self._received_at = 0.0
+        self._reason: str | None = None
+        self._received_at: float | None = None
         self._listeners = 0
 
     def check(self) -> None:
         if self.signal_number is not None:
-            raise Cancelled(self.signal_number)
+            raise Cancelled(self.signal_number, self._reason)
+
+    def ask(self, reason: str) -> None:
+        """Stop as SIGTERM would. Any thread may ask, and a signal that follows is not yet a second one."""
+        if self._listeners and self.signal_number is None:
+            self._reason, self.signal_number = reason, signal.SIGTERM
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -45,10 +51,10 @@ class StopRequest:
                 signal.signal(number, handler)
             self._listeners -= 1
             if not self._listeners:
-                self.signal_number = None
+                self.signal_number = self._reason = self._received_at = None
 
     def _receive(self, number: int, _: object) -> None:
-        if self.signal_number is None:
+        if self._received_at is None:
             self.signal_number, self._received_at = number, time.monotonic()
         elif time.monotonic() - self._received_at > 0.5:  # Sooner, it is one request that reached us by two ways.
             self.check()

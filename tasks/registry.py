@@ -2,7 +2,9 @@
 
 import functools
 import json
+import shutil
 from collections.abc import Callable
+from importlib.metadata import distributions
 from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import Any
@@ -11,14 +13,22 @@ import mlflow
 from mlflow.exceptions import MlflowException
 
 from grpo_core import progress
+from grpo_core.checkpoints import Checkpoints
 from grpo_core.errors import first_line
+from grpo_core.files import publish
+from grpo_core.gate import Pair, Verdict
 from grpo_core.jobs import JobFolder
-from grpo_core.planning.plan import ModelSource, Plan
+from grpo_core.planning.pinning import inputs_hash
+from grpo_core.planning.plan import Plan
 from grpo_core.run_folder import FORMAT_VERSION, RunFolder
-from infra.records import Baseline, Judged
-from tasks.store import tracking_uri, without_credentials
+from infra.records import Judged, Origin
+from tasks.store import connect, tracking_uri, without_credentials
+from tasks.tracking import metric_name
+from tasks.versions import aliases, find_version, sole_mover_of_aliases, versions
 
 _REQUIREMENTS = ("mlflow", "torch", "transformers", "accelerate")
+_PACKAGES = (*_REQUIREMENTS, "grpo-pipeline", "trl", "peft", "deepspeed", "vllm", "prefect")
+_LONGEST_TAG = 5000  # On older servers.
 
 
 def _with_client(entry: Callable[..., Any]) -> Callable[..., Any]:
@@ -26,7 +36,7 @@ def _with_client(entry: Callable[..., Any]) -> Callable[..., Any]:
     def connected(job: JobFolder, **arguments: Any) -> Any:
         mlflow.set_tracking_uri(tracking_uri())
         try:
-            return entry(job, mlflow.MlflowClient(), **arguments)
+            return entry(job, connect(), **arguments)
         except MlflowException as error:  # Its messages quote the address, with any password in it.
             raise ConnectionError(without_credentials(first_line(error))) from None
 
@@ -34,13 +44,24 @@ def _with_client(entry: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_with_client
-def fetch_champion(job: JobFolder, client: Any, name: str) -> dict[str, Any] | None:
-    progress.phase("download", f"the champion of {name}")
-    version = _champion(client, name)
-    if version is None:
-        return None
-    folder = mlflow.artifacts.download_artifacts(f"models:/{name}/{version}/model", dst_path=str(job.path / "champion"))
-    return Baseline(model=ModelSource(name=folder), version=version).model_dump()
+def fetch(job: JobFolder, client: Any, name: str, wanted: str, folder: str, have: int | None = None) -> int | None:
+    """Copy the model of an alias or version number to `folder`, unless it is the version that we `have`."""
+    progress.phase("download", f"{wanted} of {name}")
+    if (version := find_version(client, name, wanted)) not in (None, have):
+        uri = f"models:/{name}/{version}/model"
+        draft = mlflow.artifacts.download_artifacts(uri, dst_path=str(job.path / "fetched"))
+        shutil.rmtree(folder, ignore_errors=True)
+        publish(Path(draft), Path(folder))
+    return version
+
+
+@_with_client
+def made_from_same_inputs(job: JobFolder, client: Any, run: str) -> int | None:
+    """Return the newest version if it came from what this run has been given."""
+    folder = RunFolder(Path(run))
+    plan = Plan.read(folder)
+    newest = next(iter(versions(client, plan.config.name)), None)
+    return int(newest.version) if newest and newest.tags.get("inputs_hash") == _inputs_hash(folder, plan) else None
 
 
 @_with_client
@@ -48,64 +69,76 @@ def register(job: JobFolder, client: Any, run: str, run_id: str) -> dict[str, An
     """Safe to run again: a step of a run becomes one version, and only after its files are all stored."""
     folder = RunFolder(Path(run))
     plan, judged = Plan.read(folder), Judged.model_validate_json(folder.verdict.read_bytes())
-    name, verdict = plan.config.name, judged.verdict
+    name, verdict, baseline = plan.config.name, judged.verdict, judged.evaluated.baseline_version
     progress.phase("register", name)
-
-    versions = _versions(client, name)
-    own = [v for v in versions if v.run_id == run_id and v.tags.get("step") == str(judged.step)]
-    version = int((own[0] if own else _new_version(client, plan, judged, run_id)).version)
-    uses = 1 + sum(v.tags.get("eval_hash") == plan.data.eval_hash and int(v.version) < version for v in versions)
-
-    champion = _champion(client, name)
-    if verdict.promoted and champion not in (judged.evaluated.baseline_version, version):
-        reason = f"Version {champion} became champion during this run, and the candidate was not compared with it."
-        verdict = verdict.model_copy(update={"promoted": False, "reason": reason})
-    for key, value in verdict.model_dump().items():
-        client.set_model_version_tag(name, version, key, value if isinstance(value, str) else json.dumps(value))
-    client.set_registered_model_alias(name, "challenger", version)
-    if verdict.promoted:
-        client.set_registered_model_alias(name, "champion", version)
-    done = {"verdict": verdict, "model_version": version, "holdout_uses": uses if verdict.gate_rows else None}
-    return judged.model_copy(update=done).model_dump(mode="json")
-
-
-def _champion(client: Any, name: str) -> int | None:
-    try:
-        version = client.get_registered_model(name).aliases.get("champion")
-    except MlflowException as error:
-        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-            raise
-        return None
-    return version and int(version)
-
-
-def _versions(client: Any, name: str) -> list[Any]:
     try:
         client.create_registered_model(name)
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
-    # A search leaves the tags out on some servers.
-    found = client.search_model_versions(f"name = '{name}'")
-    return [v if v.tags else client.get_model_version(name, v.version) for v in found]
+
+    earlier = versions(client, name)
+    own = [v for v in earlier if v.run_id == run_id and v.tags.get("step") == str(judged.step)]
+    version = int((own[0] if own else _new_version(client, folder, plan, judged, run_id)).version)
+    uses = 1 + sum(v.tags.get("eval_hash") == plan.data.eval_hash and int(v.version) < version for v in earlier)
+
+    with sole_mover_of_aliases(client, name):
+        current = aliases(client, name)
+        if is_outpaced := verdict.promoted and current.get("champion") not in (baseline, version):
+            reason = "The champion changed during this run, and the candidate was not compared with the new one."
+            verdict = verdict.model_copy(update={"promoted": False, "reason": reason})
+        if verdict.promoted:
+            client.set_registered_model_alias(name, "champion", version)
+        if current.get("challenger", 0) < version:
+            client.set_registered_model_alias(name, "challenger", version)
+    for key, value in (verdict.model_dump() | {"baseline_version": baseline or ""}).items():
+        client.set_model_version_tag(name, version, key, value if isinstance(value, str) else json.dumps(value))
+    for key, value in _scores(verdict).items():
+        client.log_metric(run_id, metric_name(f"eval/{key}"), value, step=judged.candidate_step)
+    done = {"verdict": verdict, "model_version": version, "holdout_uses": uses if verdict.gate_rows else None}
+    return judged.model_copy(update=done | {"is_outpaced": is_outpaced}).model_dump(mode="json")
 
 
-def _new_version(client: Any, plan: Plan, judged: Judged, run_id: str) -> Any:
-    candidate, verdict = judged.evaluated.candidate, judged.verdict
-    has_template = any(candidate.glob("chat_template*")) and plan.config.data.chat_template
+def _scores(verdict: Verdict) -> dict[str, float]:
+    pairs = {"": Pair(baseline=verdict.baseline, candidate=verdict.candidate)}
+    pairs |= {f"pass_at_{k}/": pair for k, pair in verdict.pass_at.items()}
+    pairs |= {f"sets/{name}/": pair for name, pair in verdict.sets.items()}
+    return {prefix + side: value for prefix, pair in pairs.items() for side, value in pair if value is not None}
+
+
+def _inputs_hash(folder: RunFolder, plan: Plan) -> str:
+    origin = Origin.stored(folder)
+    return inputs_hash(plan, plan.config.seed if origin.config_seed is None else origin.config_seed)
+
+
+def _new_version(client: Any, folder: RunFolder, plan: Plan, judged: Judged, run_id: str) -> Any:
+    config = plan.config
+    candidate = folder.export if config.train.lora else Checkpoints(folder).model(judged.candidate_step)
+    has_template = any(candidate.glob("chat_template*")) and config.data.chat_template
+    packages = {name: installed_version(name) for name in _PACKAGES if any(distributions(name=name))}
     mlflow.set_experiment(experiment_id=client.get_run(run_id).info.experiment_id)
     with mlflow.start_run(run_id):
         logged = mlflow.transformers.log_model(
             str(candidate),  # Given a folder, MLflow copies the files and loads no weights.
             name="model",
-            step=judged.step,
+            step=judged.candidate_step,
             task="llm/v1/chat" if has_template else "llm/v1/completions",
-            pip_requirements=[f"{name}=={installed_version(name).partition('+')[0]}" for name in _REQUIREMENTS],
+            pip_requirements=[f"{name}=={packages[name].partition('+')[0]}" for name in _REQUIREMENTS],
+            metadata={"config": config.model_dump(mode="json")},
         )
-        if verdict.gate_rows:
-            mlflow.log_metrics({"eval/baseline": verdict.baseline, "eval/candidate": verdict.candidate}, judged.step)
-    tags = {"format_version": FORMAT_VERSION, "step": judged.step, "data_hash": plan.data.hash}
-    tags |= {"eval_hash": plan.data.eval_hash, "baseline_version": judged.evaluated.baseline_version or ""}
+    settings = config.model_dump_json(exclude_defaults=True)
+    tags = {
+        "format_version": FORMAT_VERSION,
+        "step": judged.step,
+        "candidate_step": judged.candidate_step,
+        "data_hash": plan.data.hash,
+        "eval_hash": plan.data.eval_hash,
+        "inputs_hash": _inputs_hash(folder, plan),
+        "baseline_version": judged.evaluated.baseline_version or "",
+        "parent_version": Origin.stored(folder).parent_version or "",
+        "packages": json.dumps(packages),
+        "config": settings if len(settings) <= _LONGEST_TAG else "See the model's metadata.",
+    }
     return client.create_model_version(
-        plan.config.name, logged.model_uri, run_id, tags={k: str(v) for k, v in tags.items()}, model_id=logged.model_id
+        config.name, logged.model_uri, run_id, tags={k: str(v) for k, v in tags.items()}, model_id=logged.model_id
     )

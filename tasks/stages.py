@@ -10,10 +10,13 @@ from typing import Any
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from grpo_core.planning.pinning import pinned_plan
 from grpo_core.planning.plan import ModelSource, Plan
+from infra.diagnosis import StageFailed
 from infra.records import Baseline, Evaluated, Judged, Rollout, Trained
 from infra.run import Run
 from infra.supervisor import Job
+from tasks.store import fetch
 from tasks.tracking import Tracker
 
 
@@ -23,12 +26,29 @@ def _stage(name: str) -> Callable[..., Any]:
 
 @_stage("plan")
 def plan(run: Run) -> ModelSource:
+    run.stage("plan")
+    alias = run.config.continue_from
+    if not pinned_plan(run.folder):
+        run.note_origin(parent_version=fetch(run, alias, run.folder.parent) if alias else None)
+    if run.origin.parent_version:
+        run.notice(f"Continuing from version {run.origin.parent_version} of {run.config.name}.")
+    elif alias:
+        run.notice(f"There was no {alias} to continue from, so this run starts from {run.config.model}.")
     return run.plan()
 
 
 @_stage("prepare data")
 def prepare_data(run: Run, model: ModelSource) -> Plan:
     return run.prepare(model)
+
+
+@_stage("look for changes")
+def version_from_same_inputs(run: Run) -> int | None:
+    try:
+        return run.supervisor.run(Job("changes", "tasks.registry:made_from_same_inputs", {"run": str(run.folder.path)}))
+    except StageFailed:
+        run.notice("MLflow could not say whether anything has changed, so this run is not skipped.")
+        return None
 
 
 @_stage("start rollout")
@@ -38,15 +58,18 @@ def start_rollout(run: Run, plan: Plan) -> Rollout:
 
 @_stage("train")
 def train(run: Run, plan: Plan, rollout: Rollout) -> Trained:
-    return run.train(plan, rollout)
+    return run.train(plan, rollout, selects=True)
 
 
 @_stage("evaluate")
 def evaluate(run: Run, tracker: Tracker, plan: Plan, rollout: Rollout, trained: Trained) -> Evaluated:
     run.stage("evaluate")
-    tracker.run_id()
-    champion = run.supervisor.run(Job("champion", "tasks.registry:fetch_champion", {"name": plan.config.name}))
-    baseline = Baseline.model_validate(champion) if champion else Baseline(model=plan.model)
+    tracker.run_id(run.config.guard.stall_seconds)
+    parent, folder = run.origin.parent_version, run.folder.scratch / "champion"
+    if version := fetch(run, "champion", folder, have=parent):
+        baseline = Baseline(model=plan.model if version == parent else ModelSource(name=str(folder)), version=version)
+    else:  # Not the parent, or small gains from night to night would never add up to a promotion.
+        baseline = Baseline(model=run.pin(run.config.model) if parent else plan.model)
     return run.evaluate(plan, rollout, trained, baseline)
 
 
@@ -60,5 +83,6 @@ def register(run: Run, tracker: Tracker, judged: Judged) -> Judged:
     run.stage("register")
     if judged.model_version is not None:
         return judged
-    job = Job("register", "tasks.registry:register", {"run": str(run.folder.path), "run_id": tracker.run_id()})
+    run_id = tracker.run_id(run.config.guard.stall_seconds)
+    job = Job("register", "tasks.registry:register", {"run": str(run.folder.path), "run_id": run_id})
     return run.store(Judged.model_validate(run.supervisor.run(job)))

@@ -2,13 +2,44 @@
 
 import os
 import re
+from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from infra.environment import grpo_home
+from infra.run import Run
+from infra.services import alone_in_creating
+from infra.supervisor import Job
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+UI_VARIABLE = "GRPO_MLFLOW_UI"
 
 
 def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{quote(str(grpo_home()), safe='/ ')}/mlflow.db"
+
+
+def connect() -> "MlflowClient":
+    # By default one call to a server that is down blocks for four minutes.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+    from mlflow import MlflowClient
+
+    with alone_in_creating("mlflow"):
+        return MlflowClient(tracking_uri())
+
+
+def fetch(run: Run, wanted: str, folder: Path, *, name: str | None = None, have: int | None = None) -> int | None:
+    """Copy a registered model to `folder`, and return its version, if there is one."""
+    arguments = {"name": name or run.config.name, "wanted": wanted, "folder": str(folder), "have": have}
+    return run.supervisor.run(Job("fetch", "tasks.registry:fetch", arguments))
+
+
+def ui_address() -> str | None:
+    address = os.environ.get(UI_VARIABLE) or tracking_uri()
+    return re.sub(r"(?<=://)[^/\s]+@", "", address).rstrip("/") if re.match("https?://", address) else None
 
 
 def artifact_location() -> str | None:

@@ -1,23 +1,22 @@
 """Typed settings, and reading them from YAML. Nothing here imports torch."""
 
+from grpo_core.config.base import Source
 from grpo_core.config.loading import load_config
+from grpo_core.config.operation import DeploymentSettings, EvaluationSettings, GateSettings, GuardSettings
 from grpo_core.config.settings import (
     Config,
     DataSettings,
-    EvaluationSettings,
-    GateSettings,
-    GuardSettings,
     LoraSettings,
     ParallelSettings,
     RewardSettings,
     RolloutSettings,
-    Source,
     TrainSettings,
 )
 
 __all__ = [
     "Config",
     "DataSettings",
+    "DeploymentSettings",
     "EvaluationSettings",
     "GateSettings",
     "GuardSettings",

@@ -29,7 +29,7 @@ def with_absolute_paths(config: Config, file: Path, overridden: Sequence[str], *
             if (folder / path).exists():
                 return str((folder / path).resolve())
             pattern = str(Path(glob.escape(str(folder.resolve()))) / path)
-            if key.startswith("data.") and next(glob.iglob(pattern, recursive=True), None):  # noqa: PTH207
+            if key.startswith(("data.", "evaluation.")) and next(glob.iglob(pattern, recursive=True), None):  # noqa: PTH207
                 return pattern
         if may_be_hub_id and _HUB_ID.fullmatch(name) and not _FILE_NAME.fullmatch(name):
             return name
@@ -45,6 +45,9 @@ def with_absolute_paths(config: Config, file: Path, overridden: Sequence[str], *
         for split in ("train", "eval"):
             for source in tree["data"][split]:
                 source["path"] = locate(source["path"], f"data.{split}", may_be_hub_id=True)
+        for name, sources in tree["evaluation"]["sets"].items():
+            for source in sources:
+                source["path"] = locate(source["path"], f"evaluation.sets.{name}", may_be_hub_id=True)
         for reward in tree["rewards"]:
             code, colon, function = reward["use"].rpartition(":")
             if colon:

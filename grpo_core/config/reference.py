@@ -12,7 +12,7 @@ from grpo_core.config.settings import Config, Settings, section_type
 _INTRODUCTION = f"""\
 # Config keys
 
-<!-- Written by `make config-doc` from grpo_core/config/settings.py. -->
+<!-- Written by `make config-doc` from grpo_core/config. -->
 
 A config is a YAML file; `model`, `data.train` and `rewards` are required. Any command also takes overrides after it,
 such as `train.steps=20`, whose values are read as YAML. Paths are relative to the config file, and one typed as an

@@ -1,9 +1,13 @@
-"""Every config key, with its type, default and meaning. docs/config.md is generated from this file."""
+"""The config, and the keys that say what is trained. docs/config.md is generated from their types and docstrings."""
 
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from grpo_core.config.base import Settings, Sources, list_of
+from grpo_core.config.base import Source as Source
+from grpo_core.config.operation import DeploymentSettings, EvaluationSettings, GateSettings, GuardSettings
 
 Sharding = Literal["none", "zero1", "zero2", "zero3"]
 AttentionName = Literal["flash", "varlen", "sdpa"]
@@ -18,37 +22,10 @@ _FIXED_VLLM_ARGUMENTS = (
 )  # fmt: skip
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
-    )
-
-
-def _list_of(short_key: str) -> BeforeValidator:
-    """Accept one item for a list of one, and a string for `{short_key: string}`."""
-
-    def expand(value: Any) -> Any:
-        items = value if isinstance(value, list | tuple) else [] if value is None else [value]
-        return [{short_key: item} if isinstance(item, str) else item for item in items]
-
-    return BeforeValidator(expand)
-
-
-class Source(Settings):
-    path: str = Field(min_length=1)
-    """A file, folder, glob or hub id."""
-    subset: str | None = None
-    """The hub data set's configuration."""
-    split: str | None = None
-    """The split of a hub data set or saved `datasets` folder. Unset: `train`, or `test` under `data.eval`."""
-    revision: str | None = None
-    """The hub data set's branch, tag or commit."""
-
-
 class DataSettings(Settings):
-    train: Annotated[list[Source], _list_of("path")] = Field(min_length=1)
+    train: Sources = Field(min_length=1)
     """One source or a list. A source is a path, or a mapping of the keys below."""
-    eval: Annotated[list[Source], _list_of("path")] = []
+    eval: Sources = []
     """Evaluation rows, given like `data.train`. When set, nothing is held out of the training rows."""
     holdout: float = Field(0.1, ge=0, lt=1)
     """The share of prompts held out for the gate. With 0 and no `data.eval`, a model is never promoted."""
@@ -211,7 +188,7 @@ class TrainSettings(Settings):
     save_every: int = Field(50, ge=1)
     """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: int = Field(5, ge=1)
-    """How many of the newest checkpoints stay."""
+    """How many of the newest checkpoints stay. The best one stays too."""
 
     @field_validator("lora", mode="before")
     @classmethod
@@ -250,51 +227,31 @@ class ParallelSettings(Settings):
         return self.nodes * self.processes
 
 
-class EvaluationSettings(Settings):
-    max_rows: int | None = Field(None, ge=1)
-    """Score at most this many held-out rows, chosen by their hash. Unset: all."""
-
-
-class GateSettings(Settings):
-    min_rows: int = Field(30, ge=2)
-    """The fewest scored prompts on which a model can be promoted."""
-    confidence: float = Field(0.99, ge=0.5, lt=1)
-    """The one-sided confidence of the lower bound on the gain."""
-    margin: float = Field(0.0, ge=0)
-    """The lower bound must be above this."""
-
-
-class GuardSettings(Settings):
-    stall_seconds: float = Field(600, gt=0)
-    """The longest time without progress, which also bounds one call of a reward or a rollout server."""
-    retries: int = Field(1, ge=0)
-    """How often a stage is tried again after a crash, a stall or running out of memory."""
-    max_hours: float | None = Field(None, gt=0)
-    """Training stops, saved, when the run is this old; the flow goes on to evaluate."""
-    grace_seconds: float = Field(25, ge=0)
-    """How long a stopping run may take to finish its step and save."""
-    device_wait_seconds: float = Field(3600, ge=0)
-    """How long to wait for GPUs that another run holds."""
-    allow_reward_edits: bool = False
-    """Whether a run may resume after a reward's file has changed."""
-
-
 class Config(Settings):
     name: str = Field(pattern=r"^\w[\w.\- ]{0,127}$")
     """The MLflow experiment and registered model: letters, digits, spaces and `_.-`. Unset: the file's name."""
     model: str = Field(min_length=1)
     """A hub id or a folder."""
+    continue_from: Literal["champion", "challenger"] | None = None
+    """Start from this registered version, once there is one, and not from `model`."""
     seed: int = Field(42, ge=0, lt=2**63)
     """Decides the order of the rows, every sample and the adapters' start."""
     data: DataSettings
-    rewards: Annotated[list[RewardSettings], _list_of("use")] = Field(min_length=1)
+    rewards: Annotated[list[RewardSettings], list_of("use")] = Field(min_length=1)
     """One reward or a list. A reward is a name, or a mapping of the keys below."""
+    skip_unchanged: bool = False
+    """Whether a new run is skipped if the challenger came from the same data, rewards and settings."""
+    keep_runs: int | None = Field(None, ge=1)
+    """How many of the newest folders in `$GRPO_HOME/runs/NAME` stay. Unset: 10 of a deployment's, and all others."""
+    log_to: Annotated[list[Literal["tensorboard", "wandb"]], list_of()] = []
+    """Where else the steps' metrics go: `tensorboard`, `wandb` or both. Each is an extra of that name."""
     rollout: RolloutSettings = RolloutSettings()
     train: TrainSettings = TrainSettings()
     parallel: ParallelSettings = ParallelSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     gate: GateSettings = GateSettings()
     guard: GuardSettings = GuardSettings()
+    deployment: DeploymentSettings = DeploymentSettings()
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:

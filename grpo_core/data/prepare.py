@@ -31,6 +31,7 @@ class DataSummary(BaseModel):
     longest_prompt: int
     largest_token_id: int
     columns: list[str]
+    set_rows: dict[str, int] = {}
 
 
 def prompt_id(messages: list[Message]) -> str:
@@ -55,25 +56,30 @@ class Preparation:
     """One pass over the data. `required_columns` maps each column that every row needs to the reward that needs it."""
 
     def __init__(
-        self, settings: DataSettings, tokenizer: "PreTrainedTokenizerBase", required_columns: Mapping[str, str] = {}
+        self,
+        settings: DataSettings,
+        tokenizer: "PreTrainedTokenizerBase",
+        required_columns: Mapping[str, str] = {},
+        sets: Mapping[str, Sequence[Source]] = {},
     ) -> None:
         self._settings, self._tokenizer, self._required_columns = settings, tokenizer, required_columns
+        self._sets = sets
+        self._trained: set[str] = set()
         self._counts: Counter[str] = Counter()
         self._shortest_dropped: tuple[int, str] | None = None
 
     def rows(self) -> Iterator[tuple[Split, Row]]:
         progress.phase("read")
         settings = self._settings
-        trained: set[str] = set()
         for row in self._read(settings.train, "train"):
             if not settings.eval and int(row.prompt_id, 16) < settings.holdout * 16**16:
                 yield "eval", row
             else:
-                if settings.eval:
-                    trained.add(row.prompt_id)
+                if settings.eval or self._sets:
+                    self._trained.add(row.prompt_id)
                 yield "train", row
         for row in self._read(settings.eval, "test"):
-            if row.prompt_id in trained:
+            if row.prompt_id in self._trained:
                 self._counts["shared"] += 1
             else:
                 yield "eval", row
@@ -95,6 +101,7 @@ class Preparation:
                 columns.update(row.columns)
                 longest, largest_id = max(longest, len(row.token_ids)), max(largest_id, *row.token_ids)
         self._check_rows_are_left()
+        set_rows = {name: self._write_set(name, folder, columns) for name in self._sets}
         return DataSummary(
             hash=hashlib.sha256(hashes["train"].digest() + hashes["eval"].digest()).hexdigest(),
             eval_hash=hashes["eval"].hexdigest(),
@@ -105,7 +112,28 @@ class Preparation:
             longest_prompt=longest,
             largest_token_id=largest_id,
             columns=sorted(columns),
+            set_rows=set_rows,
         )
+
+    def _write_set(self, name: str, folder: Path, columns: set[str]) -> int:
+        """A further set is no part of the data's hash: it may change under a run that is resumed."""
+        kept = shared = 0
+        overlong = self._counts["overlong"]
+        with (folder / f"set-{name}.jsonl").open("wb") as file:
+            for row in self._read(self._sets[name], "test"):
+                if row.prompt_id in self._trained:
+                    shared += 1
+                else:
+                    kept += 1
+                    columns.update(row.columns)
+                    file.write(json_line(vars(row)))
+        overlong, self._counts["overlong"] = self._counts["overlong"] - overlong, overlong
+        left_out = f"{shared:,} rows are also training rows, and {overlong:,} are over data.max_prompt_tokens"
+        if not kept:
+            raise InputError(f"evaluation.sets.{name} has no row left: {left_out}. Give it other rows.")
+        if shared or overlong:
+            progress.notice(f"Of evaluation.sets.{name}, {left_out}. They are kept out.")
+        return kept
 
     def _read(self, sources: Sequence[Source], default_split: str) -> Iterator[Row]:
         limit = self._settings.max_prompt_tokens

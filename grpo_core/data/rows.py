@@ -35,9 +35,9 @@ class Row:
 
 
 class RowFile:
-    """The rows of one split, read from the disk when they are needed."""
+    """The rows of one split or further set, read from the disk when they are needed."""
 
-    def __init__(self, folder: Path, split: Split) -> None:
+    def __init__(self, folder: Path, split: str) -> None:
         self._path = folder / f"{split}.jsonl"
         self._offsets = array("q", [0])
         with self._path.open("rb") as file:

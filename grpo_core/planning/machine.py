@@ -35,7 +35,8 @@ def disk_needed(plan: Plan, saved_steps: list[int]) -> int:
     def added(kept: int) -> int:
         return min(saves, kept + 1 - min(len(saved_steps), kept))
 
-    copies = added(train.keep_checkpoints) + 2 * added(min(train.keep_checkpoints, OPTIMIZER_STATES_KEPT))
+    copies = added(train.keep_checkpoints + bool(plan.selection_rows))
+    copies += 2 * added(min(train.keep_checkpoints, OPTIMIZER_STATES_KEPT))
     return 4 * (copies * plan.shape.trainable + (plan.shape.parameters if train.lora else 0))
 
 

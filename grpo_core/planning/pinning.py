@@ -22,7 +22,7 @@ _FREE_TO_CHANGE = (
     "rollout.engine", "rollout.max_batch", "rollout.urls", "rollout.tensor_parallel", "rollout.window",
     "rollout.gpu_memory", "rollout.sleep_level", "rollout.offload_model", "rollout.offload_optimizer", "rollout.sync",
     "rollout.sync_dir", "rollout.verify_every", "rollout.host", "rollout.port", "rollout.vllm",
-    "parallel", "evaluation", "gate", "guard",
+    "parallel", "evaluation", "gate", "guard", "deployment", "continue_from", "skip_unchanged", "keep_runs", "log_to",
 )  # fmt: skip
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
@@ -94,6 +94,15 @@ def check_same_plan(run: RunFolder, pinned: Plan, plan: Plan) -> None:
     train = plan.config.train
     if plan.steps != pinned.steps and (train.schedule != "constant" or train.warmup_ratio):
         progress.notice(f"From here the learning rate follows a schedule of {plan.steps} steps, not {pinned.steps}.")
+
+
+def inputs_hash(plan: Plan, seed: int) -> str:
+    """Hash all that decides what a run learns and how it is judged. `seed` is the config's, not one night's."""
+    config = plan.config
+    model = config.continue_from or plan.model.revision or plan.model.fingerprint
+    judging = config.model_dump(mode="json", include={"evaluation", "gate"})
+    inputs = [_meaning(config) | {"seed": seed}, model, plan.data.hash, plan.reward_code, plan.steps, judging]
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
 
 def _meaning(config: Config) -> dict[str, Any]:

@@ -71,6 +71,8 @@ class Plan(BaseModel):
     vllm: dict[str, Any] = {}  # Its arguments, if the run starts it.
     sleep_level: int = 0
     may_use_nccl: bool = False
+    gate_rows: int | None = None  # Distinct prompts.
+    selection_rows: int = 0
 
     @classmethod
     def read(cls, run: RunFolder) -> "Plan":

@@ -15,6 +15,7 @@ from grpo_core import progress
 from grpo_core.config import Config
 from grpo_core.config.settings import DtypeName, EngineName
 from grpo_core.config.zero_file import ZeroFile
+from grpo_core.data.held_out import HeldOut
 from grpo_core.data.prepare import DataSummary, Preparation
 from grpo_core.errors import InputError
 from grpo_core.files import publish, write_json, write_text
@@ -32,7 +33,7 @@ from grpo_core.run_folder import RunFolder
 _NOMINAL_GPU_BYTES = 80 * 10**9
 
 
-def prepare_run(run: RunFolder, config: Config, model: ModelSource) -> Plan:
+def prepare_run(run: RunFolder, config: Config, model: ModelSource, *, will_train: bool = True) -> Plan:
     """Plan, prepare the rows, and store both. If the plan is refused, the run folder stays as it was."""
     pinned, draft = pinned_plan(run), run.scratch / "rows"
     plan = make_plan(config, model, draft, pinned.dtype if pinned else None, pinned.engine if pinned else None)
@@ -45,7 +46,8 @@ def prepare_run(run: RunFolder, config: Config, model: ModelSource) -> Plan:
         )
     if problem := _missing_software(plan):
         raise InputError(problem)
-    check_disk(run, plan)
+    if will_train:
+        check_disk(run, plan)
     shutil.rmtree(run.rows, ignore_errors=True)
     publish(draft, run.rows)
     write_text(run.config, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True))
@@ -71,7 +73,8 @@ def make_plan(
     engines.check_engine(config, engine, shape)
 
     rewards = load_rewards(config.rewards)
-    data = Preparation(config.data, tokenizer, columns_for_every_row(rewards)).write(rows_folder)
+    preparation = Preparation(config.data, tokenizer, columns_for_every_row(rewards), config.evaluation.sets)
+    data = preparation.write(rows_folder)
     check_columns_exist(rewards, data.columns, config.data.train[0].path)
     if data.largest_token_id >= shape.vocabulary:
         raise InputError(
@@ -86,13 +89,15 @@ def make_plan(
         config, shape, data.longest_prompt, compute_bytes, not not_packable, recompute, bool(gpus), engine
     )
     memory = workload.estimate()
+    steps = train.steps or math.ceil(Fraction(str(train.epochs)) * data.train_rows / train.prompts_per_step)
+    held_out = HeldOut(rows_folder, config, steps)
     plan = Plan(
         config=config,
         model=model,
         shape=shape,
         data=data,
         reward_code={reward.name: reward.code_hash for reward in rewards if reward.code_hash},
-        steps=train.steps or math.ceil(Fraction(str(train.epochs)) * data.train_rows / train.prompts_per_step),
+        steps=steps,
         completions_per_step=train.prompts_per_step * config.rollout.group_size,
         engine=engine,
         device="cuda" if gpus else "cpu",
@@ -102,6 +107,8 @@ def make_plan(
         gradient_checkpointing=recompute,
         memory=memory,
         notes=_notes(config, engine, data, not_packable) + _memory_notes(workload, memory, gpus),
+        gate_rows=held_out.gate_prompts,
+        selection_rows=held_out.selection_count,
     )
     if engine == "vllm_colocate" or plan.has_managed_server:
         plan.vllm = engines.vllm_arguments(config, model, shape, dtype, gpus, colocated=engine == "vllm_colocate")
@@ -193,6 +200,9 @@ def _missing_software(plan: Plan) -> str | None:
         return f"train.attention {config.train.attention} needs a GPU and bfloat16. Set it to auto."
     if config.train.attention == "flash" and importlib.util.find_spec("flash_attn") is None:
         return "train.attention flash needs flash-attn. Install the extra: pip install '.[flash-attn]'"
+    for name in config.log_to:
+        if importlib.util.find_spec(name) is None:
+            return f"log_to needs {name}. Install the extra: pip install '.[{name}]'"
     return engines.missing_for_engine(plan)
 
 

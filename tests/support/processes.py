@@ -15,11 +15,11 @@ MARK = "GRPO_TEST_MARK"  # Inherited by every descendant, wherever it moves.
 PATIENCE = 240  # Only against a hang. No test asserts that the machine is fast.
 
 
-def wait_for(condition, seconds=PATIENCE):
+def wait_for(condition, seconds=PATIENCE, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 

@@ -55,8 +55,8 @@ class Project:
         folder.create()
         return prepare_run(folder, config, pin_model(config.model))
 
-    def trainer(self, *overrides, run="run"):
-        return build_trainer(self.run_folder(run), self.prepare(*overrides, run=run), World())
+    def trainer(self, *overrides, run="run", selects=False):
+        return build_trainer(self.run_folder(run), self.prepare(*overrides, run=run), World(), selects=selects)
 
     def train(self, *overrides, run="run"):
         self.trainer(*overrides, run=run).train()

@@ -1,6 +1,7 @@
 """Rewards for a model that speaks noise."""
 
 import os
+import time
 from pathlib import Path
 
 from grpo_core.files import append_lines
@@ -23,3 +24,13 @@ def low_ids_counted(completion_ids):
 
 def digits(completions):
     return [sum(map(str.isdigit, completion)) / 12 for completion in completions]
+
+
+def digits_on_cue(completions, trainer_state):
+    """At step N it fails while the file $CUES/fail-N exists, and waits while $CUES/hold-N does."""
+    cues, step = Path(os.environ["CUES"]), trainer_state.global_step + 1
+    if (cues / f"fail-{step}").exists():
+        raise KeyError("the <b>marked</b> fault")
+    while (cues / f"hold-{step}").exists():
+        time.sleep(0.05)
+    return digits(completions)

@@ -2,9 +2,14 @@
 
 import sys
 
+import httpx
 import pytest
 
 from grpo_core.files import read_json, read_lines
+from grpo_core.rollout.vllm import settings as vllm_settings
+from infra.child import Child
+from infra.environment import child_environment
+from infra.services import free_port, is_healthy
 from tests.support.flows import LEARNS
 from tests.support.processes import PATIENCE, grpo, listening_addresses, start, wait_for
 from tests.support.project import metrics
@@ -31,6 +36,23 @@ def test_the_flow_learns_through_a_server_that_is_killed_on_the_way(project, pro
     assert max(line["logprob_gap"] for line in read_lines(run.metrics)) < 1e-3
     assert read_json(run.result)["promoted"]
     assert "local engine" not in stdout
+
+    assert grpo("export", "job.yaml", "served", cwd=project.path).returncode == 0
+    line = next(read_lines(run.evaluation))
+    assert _answer_of_vllm_serve(project.path / "served", line["prompt"]) == line["candidate"]["completion"]
+
+
+def _answer_of_vllm_serve(model, question):
+    port, log = free_port(0), model.with_name("served.log")
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), "--host=127.0.0.1"]
+    command += [f"--port={port}", "--dtype=float32", "--enforce-eager", "--max-model-len=128"]
+    command += ["--kv-cache-memory-bytes=10000000"]
+    with Child(command, child_environment() | vllm_settings.ENVIRONMENT | vllm_settings.NO_TELEMETRY, log) as server:
+        wait_for(lambda: is_healthy(f"http://127.0.0.1:{port}") or server.has_ended)
+        assert not server.has_ended, log.read_text()
+        request = {"messages": [{"role": "user", "content": question}], "max_tokens": 12, "temperature": 0}
+        reply = httpx.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=request, trust_env=False, timeout=60)
+    return reply.json()["choices"][0]["message"]["content"]
 
 
 def test_a_server_that_dies_at_start_up_is_quoted(project):

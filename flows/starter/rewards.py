@@ -1,0 +1,5 @@
+"""A reward takes lists by keyword, among them any column of the data, and returns a number for each completion."""
+
+
+def brief(completions: list[str]) -> list[float]:
+    return [1 / (1 + len(completion.split()) / 8) for completion in completions]

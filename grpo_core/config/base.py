@@ -1,0 +1,35 @@
+"""What every section of the settings is built from."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+
+def list_of(short_key: str | None = None) -> BeforeValidator:
+    """Accept one item for a list of one, and a string for `{short_key: string}`."""
+
+    def expand(value: Any) -> Any:
+        items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return [{short_key: item} if short_key and isinstance(item, str) else item for item in items]
+
+    return BeforeValidator(expand)
+
+
+class Source(Settings):
+    path: str = Field(min_length=1)
+    """A file, folder, glob or hub id."""
+    subset: str | None = None
+    """The hub data set's configuration."""
+    split: str | None = None
+    """The split of a hub data set or saved `datasets` folder. Unset: `train`, or `test` for evaluation rows."""
+    revision: str | None = None
+    """The hub data set's branch, tag or commit."""
+
+
+Sources = Annotated[list[Source], list_of("path")]

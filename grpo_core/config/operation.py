@@ -1,0 +1,77 @@
+"""The keys that say how a run is scheduled, guarded and judged."""
+
+from typing import Annotated, Self
+from zoneinfo import ZoneInfo
+
+from pydantic import Field, field_validator, model_validator
+
+from grpo_core.config.base import Settings, Sources
+
+
+class EvaluationSettings(Settings):
+    max_rows: int | None = Field(None, ge=1)
+    """The gate, and each further set, scores at most this many rows, chosen by their hash. Unset: all."""
+    selection_rows: int = Field(500, ge=0)
+    """The most held-out rows that choose the best checkpoint, in place of serving the gate. 0 takes the last one."""
+    temperature: float = Field(0.0, ge=0)
+    """0 is greedy."""
+    samples: int = Field(1, ge=1, le=1024)
+    """Answers to each prompt. Their mean reward counts, and with more than one, pass@k is reported."""
+    pass_reward: float = 1.0
+    """The reward at which an answer passes, for pass@k."""
+    sets: dict[Annotated[str, Field(pattern=r"^\w[\w-]{0,63}$")], Annotated[Sources, Field(min_length=1)]] = {}
+    """Further sets that must not regress, such as `{safety: safety.jsonl}`. Each is given like `data.train`."""
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.samples > 1 and not self.temperature:
+            raise ValueError("greedy answers are all the same. With samples above 1, set evaluation.temperature=1")
+        return self
+
+
+class GateSettings(Settings):
+    min_rows: int = Field(30, ge=2)
+    """The fewest scored prompts on which a model can be promoted."""
+    confidence: float = Field(0.99, ge=0.5, lt=1)
+    """The one-sided confidence of the lower bound on the gain."""
+    margin: float = Field(0.0, ge=0)
+    """The lower bound must be above this."""
+    tolerance: float = Field(0.02, ge=0)
+    """How far the mean reward of any of `evaluation.sets` may fall."""
+
+
+class GuardSettings(Settings):
+    stall_seconds: float = Field(600, gt=0)
+    """The longest time without progress, which also bounds one call of a reward or a rollout server."""
+    retries: int = Field(1, ge=0)
+    """How often a stage is tried again after a crash, a stall or running out of memory."""
+    max_hours: float | None = Field(None, gt=0)
+    """Training stops, saved, when the run is this old; the flow goes on to evaluate."""
+    grace_seconds: float = Field(25, ge=0)
+    """How long a stopping run may take to finish its step and save."""
+    device_wait_seconds: float = Field(3600, ge=0)
+    """How long to wait for GPUs that another run holds, and, unless the run is scheduled, for its turn."""
+    allow_reward_edits: bool = False
+    """Whether a run may resume after a reward's file has changed."""
+
+
+class DeploymentSettings(Settings):
+    name: str = Field("nightly", pattern=r"^\w[\w.\- ]{0,127}$")
+    """The deployment is `grpo/NAME`. Give each job on one Prefect server its own."""
+    cron: str | None = "0 2 * * *"
+    """When runs start. With `null`, only on request."""
+    timezone: str = "UTC"
+    """The zone in which `cron` is read, such as `Europe/Berlin`."""
+    prefect_port: int = Field(4200, ge=0, le=65_535)
+    """The port of the Prefect server that `grpo up` starts; 0 takes a free one."""
+    mlflow_port: int = Field(5000, ge=0, le=65_535)
+    """The same for MLflow."""
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, value: str) -> str:
+        try:
+            ZoneInfo(value)
+        except (KeyError, ValueError, OSError):
+            raise ValueError(f"'{value[:80]}' is no time zone. Name one such as UTC or Europe/Berlin") from None
+        return value

@@ -1,0 +1,72 @@
+"""A model's answers to held-out rows, and the rating of checkpoints by them."""
+
+import hashlib
+import statistics
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from grpo_core.checkpoints import Checkpoints
+from grpo_core.data.held_out import HeldOut
+from grpo_core.data.rows import Row
+from grpo_core.files import json_line
+from grpo_core.planning.plan import Plan
+from grpo_core.rewards.scoring import Scorer, TrainerState
+from grpo_core.rollout.engine import Engine, Sampling
+from grpo_core.rollout.groups import GroupSampler, score_groups
+from grpo_core.run_folder import RunFolder
+from grpo_core.world import World
+
+
+@dataclass(frozen=True)
+class Examinee:
+    engine: Engine
+    tokenizer: PreTrainedTokenizerBase
+    stop_ids: frozenset[int]
+    scorer: Scorer
+    plan: Plan
+    world: World
+
+    def answer(self, rows: list[Row]) -> list[dict[str, Any]]:
+        """Return each row's first `completion` and mean `reward`, and with several samples, all their `rewards`."""
+        if not rows:
+            return []
+        plan, config, samples = self.plan, self.plan.config, self.plan.config.evaluation.samples
+        sampling = Sampling(config.rollout.max_new_tokens, self.stop_ids, config.evaluation.temperature)
+        groups = GroupSampler(self.engine, self.tokenizer, sampling, samples, self.world).sample(rows, config.seed, 0)
+        # Always the last state, so that a reward which changes as training goes on judges all models alike.
+        state = TrainerState(plan.steps, plan.steps, plan.epochs_after(plan.steps))
+        answers = []
+        for group, scores in zip(groups, score_groups(groups, self.scorer, state, self.world), strict=True):
+            rewards = [score.total for score in scores]
+            answer = {"completion": group.texts[0], "reward": _mean(rewards)}
+            answers.append(answer | {"rewards": rewards} if samples > 1 else answer)
+        return answers
+
+
+class Selection:
+    """Notes each checkpoint's reward on the rows that are set aside for choosing among them."""
+
+    def __init__(self, run: RunFolder, plan: Plan, world: World) -> None:
+        self._checkpoints, self._world = Checkpoints(run), world
+        self.rows = HeldOut(run.rows, plan.config, plan.steps).selection() if plan.selection_rows else []
+        how = plan.config.evaluation.model_dump(include={"temperature", "samples"})
+        exam = [how, plan.reward_code, [row.prompt_id for row in self.rows]]
+        self._exam = hashlib.sha256(json_line(exam)).hexdigest()[:16]
+
+    def rate(self, step: int, examinee: Callable[[], AbstractContextManager[Examinee]]) -> None:
+        """Every rank calls this. A step that is rated already costs nothing."""
+        if not self.rows or self._world.from_leader(step in self._checkpoints.ratings(self._exam).rewards):
+            return
+        with examinee() as model:
+            reward = _mean(answer["reward"] for answer in model.answer(self.rows))
+        if self._world.is_leader:
+            self._checkpoints.rate(step, reward, self._exam)
+
+
+def _mean(rewards: Iterable[float | None]) -> float | None:
+    known = [reward for reward in rewards if reward is not None]
+    return statistics.fmean(known) if known else None

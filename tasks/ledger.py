@@ -1,0 +1,122 @@
+"""Which flows have begun, so that one that was killed, or that ended during an outage, can be settled later.
+
+A flow keeps its entry locked for as long as its process lives. The entry goes once both servers know how it ended.
+"""
+
+import fcntl
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from uuid import UUID
+
+from prefect import get_client, states
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+from prefect.exceptions import ObjectNotFound
+from pydantic import BaseModel
+
+from grpo_core.files import append_lines, json_line, read_lines
+from grpo_core.run_folder import RunFolder
+from infra.diagnosis import Failure, StageFailed
+from infra.environment import grpo_home
+from infra.locks import idle_run_folder
+from infra.outcome import record_outcome
+from infra.records import Result
+from tasks.report import write_report
+from tasks.tracking import Tracker
+from tasks.webhook import announce
+
+_KILLED = "its flow was killed, or its machine went down. Retry it, or run again with the same --run-dir."
+
+
+class Entry(BaseModel):
+    flow_run_id: UUID
+    run_count: int  # Retry in the dashboard keeps the id, and raises this.
+    name: str
+    run_dir: Path
+    status: str | None = None  # None unless the flow lived to say.
+    reason: str | None = None
+    is_in_mlflow: bool = False
+
+    @property
+    def path(self) -> Path:
+        return _folder() / f"{self.flow_run_id}-{self.run_count}.jsonl"
+
+    def begin(self) -> None:
+        _folder().mkdir(parents=True, exist_ok=True)
+        draft = self.path.with_suffix(".draft")
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)  # Left open: it is the lock.
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        os.write(descriptor, json_line(self.model_dump(mode="json")))
+        os.fsync(descriptor)
+        draft.rename(self.path)
+
+    def amend(self, **fields: object) -> None:
+        append_lines(self.path, [fields])
+
+
+def settle(say: Callable[[str], None]) -> None:
+    """Do what ended flows left undone. What cannot be done now stays for the next call."""
+    for path in sorted(_folder().glob("*.jsonl")):
+        with suppress(Exception), path.open("rb") as held:
+            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            entry = Entry.model_validate({key: value for line in read_lines(path) for key, value in line.items()})
+            try:
+                _settle_prefect(entry)
+            finally:
+                is_done = entry.is_in_mlflow or _settle_folder(entry, say)
+            if is_done:
+                path.unlink()
+
+
+def end_state(status: str | None, reason: str | None) -> states.State:
+    match status:
+        case "completed":
+            return states.Completed(message=reason)
+        case "skipped":
+            return states.Completed(name="Skipped", message=reason)
+        case "cancelled":
+            return states.Cancelled(message=reason)
+        case "failed":
+            return states.Failed(message=reason)
+    return states.Crashed(message=reason or f"The run did not end by itself: {_KILLED}")
+
+
+def _folder() -> Path:
+    return grpo_home() / "ledger"
+
+
+def _settle_prefect(entry: Entry) -> None:
+    with suppress(ObjectNotFound), get_client(sync_client=True) as client:
+        run = client.read_flow_run(entry.flow_run_id)
+        if run.run_count != entry.run_count or not run.state:
+            return
+        if run.state.is_running() or run.state.is_cancelling():
+            client.set_flow_run_state(run.id, end_state(entry.status, entry.reason), force=True)
+        if entry.status is None:
+            for task in client.read_task_runs(flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=[run.id]))):
+                if task.state and not task.state.is_final():
+                    client.set_task_run_state(task.id, end_state(None, None), force=True)
+
+
+def _settle_folder(entry: Entry, say: Callable[[str], None]) -> bool:
+    folder = RunFolder(entry.run_dir)
+    if not folder.path.exists():
+        return True
+    with idle_run_folder(folder.path) as is_idle:
+        if not is_idle:  # It is being resumed, or its keepers are still at work.
+            return False
+        if (result := Result.stored(folder)) is None:
+            result = Result(name=entry.name, run_dir=str(folder.path), flow_run_id=str(entry.flow_run_id))
+            log = max(folder.logs.glob("*-[0-9]*.log"), key=os.path.getmtime, default=None)
+            stage = log.name.partition("-")[0] if log else "plan"
+            step = max((line["step"] + 1 for line in read_lines(folder.metrics) if stage == "train"), default=None)
+            failure = Failure(stage=stage, step=step, cause=entry.reason or _KILLED, kind="crash")
+            record_outcome(folder, result, stage, StageFailed(failure))
+            write_report(folder, result)
+            say(f"The run in {folder.path} did not end by itself, and is now marked as failed.")
+            if entry.status is None:
+                announce(result, say)
+        if is_in_mlflow := Tracker(folder, result, lambda _: None).close():
+            entry.amend(is_in_mlflow=True)
+        return is_in_mlflow

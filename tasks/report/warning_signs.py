@@ -1,0 +1,35 @@
+"""What in a run's metrics should worry whoever reads the report."""
+
+import statistics
+from typing import Any
+
+
+def warning_signs(steps: list[dict[str, Any]]) -> list[str]:
+    """Judge by the last quarter of the run: that is what the next night begins with."""
+    if not steps:
+        return []
+    late = steps[-max(len(steps) // 4, 1) :]
+    when = f"In the last {len(late):,} steps" if len(late) > 1 else "In the last step"
+
+    def mean(key: str) -> float:
+        return statistics.fmean(step.get(key) or 0 for step in late)
+
+    signs = []
+    if not mean("groups_with_signal"):
+        signs.append(
+            f"No signal. {when}, every group's completions scored alike, so nothing was learned. "
+            "The prompts are too easy or too hard, or the reward does not fit: try it with grpo score."
+        )
+    if mean("truncated_share") > 0.5:
+        signs.append(
+            f"Mostly truncated. {when}, {mean('truncated_share'):.0%} of the completions were cut off. "
+            "Raise rollout.max_new_tokens, unless that is meant."
+        )
+    if mean("duplicate_share") > 0.4:  # Groups of two cannot pass a half.
+        signs.append(
+            f"Collapsed samples. {when}, {mean('duplicate_share'):.0%} of the completions repeated another of their "
+            "group. Raise rollout.temperature or train.beta, or lower train.learning_rate."
+        )
+    if skipped := sum(step["skipped_updates"] for step in steps):
+        signs.append(f"Skipped updates. The gradient was not finite {skipped:,} times.")
+    return signs

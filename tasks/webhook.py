@@ -1,0 +1,33 @@
+"""Telling a Slack-compatible webhook how a run ended. Its address is a secret, and is never shown."""
+
+import html
+import os
+import time
+from collections.abc import Callable
+
+import httpx
+
+from infra.records import Result
+
+VARIABLE = "GRPO_WEBHOOK_URL"
+_TRIES, _TIMEOUT_SECONDS = 3, 5
+
+
+def announce(result: Result, notice: Callable[[str], None], link: str | None = None) -> None:
+    if not (url := os.environ.get(VARIABLE, "").strip()) or result.status not in ("completed", "failed"):
+        return
+    version = f" version {result.model_version}" if result.model_version else ""
+    lines = [f"{result.name}{version}: {result.headline}. {(result.reason or '')[:2000]}", link or result.run_dir]
+    # A cause may quote a row or an answer, which must not become a mention, a link or markup.
+    message = {"text": html.escape("\n".join(lines).strip(), quote=False), "mrkdwn": False, "unfurl_links": False}
+    for attempt in range(_TRIES):
+        time.sleep(attempt)
+        try:
+            reply = httpx.post(url, json=message, timeout=_TIMEOUT_SECONDS)
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            problem = type(error).__name__
+            continue
+        if reply.is_success:
+            return
+        problem = f"status {reply.status_code}"
+    notice(f"The webhook did not take the message ({problem}). Check {VARIABLE}.")

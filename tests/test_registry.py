@@ -1,0 +1,99 @@
+"""Registering, rolling back and reading the registry, on a real MLflow store."""
+
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from mlflow import MlflowClient
+
+from flows.cli import main
+from grpo_core.files import write_json
+from grpo_core.gate import Verdict
+from grpo_core.jobs import JobFolder
+from infra.records import Evaluated, Judged, Result
+from tasks import registry, versions
+from tasks.store import connect
+from tasks.tracking import Tracker, metric_name
+
+
+@pytest.fixture
+def register(project, monkeypatch):
+    """Return a function that registers a run as having passed the gate against `baseline`."""
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{project.path}/mlflow.db")
+
+    def register(name, baseline=None):
+        run = project.run_folder(name)
+        tracker = Tracker(run, Result(name="tiny", run_dir=name), print)
+        evaluated = Evaluated(candidate=run.checkpoints / "step-2", baseline_version=baseline)
+        judged = Judged(step=2, evaluated=evaluated, verdict=Verdict(promoted=True, reason="", baseline=0, candidate=1))
+        write_json(run.verdict, judged.model_dump(mode="json"))
+        done = registry.register(JobFolder(run.scratch), run=str(run.path), run_id=tracker.run_id(60))
+        tracker.close()
+        return Judged.model_validate(done)
+
+    for name in ("a", "b", "c"):
+        project.train(run=name)
+    return register
+
+
+def test_of_two_runs_that_finish_together_one_is_promoted(register, monkeypatch):
+    """Each has its version, and waits after reading the aliases, so that without the flags both read the old ones."""
+    register("a")
+    one_at_a_time, both_are_ready = threading.Lock(), threading.Barrier(2)
+    new_version, read_aliases = registry._new_version, registry.aliases
+
+    def together(*arguments):
+        with one_at_a_time:
+            version = new_version(*arguments)
+        both_are_ready.wait(60)
+        return version
+
+    monkeypatch.setattr(registry, "_new_version", together)
+    monkeypatch.setattr(registry, "aliases", lambda *arguments: (read_aliases(*arguments), time.sleep(1))[0])
+    with ThreadPoolExecutor() as pool:
+        loser, winner = sorted(pool.map(register, "bc", [1, 1]), key=lambda judged: judged.verdict.promoted)
+    assert (loser.is_outpaced, loser.verdict.promoted, winner.verdict.promoted) == (True, False, True)
+    assert versions.aliases(connect(), "tiny") == {"champion": winner.model_version, "challenger": 3}
+    assert connect().get_registered_model("tiny").tags == {}
+
+
+def test_versions_rollback_and_status(project, register, monkeypatch, capsys):
+    def grpo(*arguments):
+        status = main([arguments[0], str(project.config_file), *arguments[1:]])
+        printed = capsys.readouterr()
+        return status, printed.out + printed.err
+
+    assert "No version of 'tiny' is registered" in grpo("rollback")[1]
+    assert register("a").model_version == 1
+    connect().set_registered_model_tag("tiny", "moving_aliases.of-a-dead-run", "1")
+    monkeypatch.setattr(versions, "_ABANDONED_SECONDS", 0.5)
+    assert [register("b", 1).model_version, register("c", 2).model_version] == [2, 3]
+    again = register("a")
+    assert (again.model_version, again.is_outpaced) == (1, True)
+    assert versions.aliases(connect(), "tiny") == {"champion": 3, "challenger": 3}
+
+    tags = MlflowClient().get_model_version("tiny", 3).tags
+    assert json.loads(tags["config"])["train"]["learning_rate"] == 1e-3
+    assert {"torch", "transformers", "grpo-pipeline"} <= json.loads(tags["packages"]).keys()
+    assert (tags["candidate"], tags["baseline_version"], len(tags["data_hash"])) == ("1.0", "2", 64)
+
+    (project.path / "rows.jsonl").unlink()
+    capsys.readouterr()
+    assert [grpo("rollback")[1][:9], grpo("rollback")[1][:9]] == ["Version 2", "Version 1"]
+    assert grpo("rollback") == (2, "error: 'tiny' has no earlier champion. Give --to one of: 3, 2, 1.\n")
+    assert grpo("rollback", "--to=4")[0] == 2
+    assert grpo("rollback", "--to=2")[0] == 0
+    facts = json.loads(grpo("status", "--json")[1])
+    assert (facts["champion"], facts["challenger"], facts["versions"][0]["rolled_back_to"]) == (2, 2, "2")
+    assert "0.000 to 1.000  @champion, @challenger, promoted" in grpo("status")[1]
+
+
+def test_metric_names_are_accepted_and_stay_apart():
+    from mlflow.utils.validation import _validate_metric_name
+
+    names = [metric_name(name) for name in ("pass@1", "pass_1", "pass-40-1", "reward/f[0]", "reward/f(0)", "a/../b")]
+    assert len(set(names)) == len(names)
+    for name in names:
+        _validate_metric_name(name)
