@@ -9,6 +9,7 @@ from importlib import import_module
 
 _COMMANDS = {  # The module of each, and its purpose.
     "init": ("commands", "write a starter config, reward file and sample data"),
+    "import-swift": ("commands", "print the config for an ms-swift command or script, without running it"),
     "plan": ("commands", "check a config, and print batch arithmetic, layout and memory"),
     "data": ("commands", "print the prepared rows as JSON Lines"),
     "score": ("commands", "try the rewards on a file of completions"),
@@ -42,6 +43,10 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 def _add_arguments(name: str, add: Callable[..., object]) -> None:
     if name == "init":
         add("folder", metavar="DIR", nargs="?", default=".", help="by default the working folder")
+        return
+    if name == "import-swift":
+        add("file", metavar="FILE", help="a script or a pasted command; - reads standard input")
+        add("--swift-version", type=int, choices=[3, 4], help="whose defaults apply; by default as its flags suggest")
         return
     add("config", metavar="CONFIG", help="a YAML file")
     match name:

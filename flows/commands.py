@@ -19,6 +19,7 @@ from grpo_core.errors import GrpoError, first_line
 from grpo_core.planning.pinning import pin_model
 from grpo_core.run_folder import RunFolder
 from grpo_core.startup import quick_imports
+from infra.environment import grpo_home, row_cache
 from infra.records import Result
 from infra.run import new_run_path, open_run
 from infra.services import prefect_api
@@ -78,6 +79,12 @@ def train(config: Config, options: Namespace) -> None:
     print(f"\n{printable(describe_result(this.result))}")
 
 
+def import_swift(options: Namespace) -> None:
+    from grpo_core.swift import import_script
+
+    print(import_script(Path(options.file), options.swift_version), end="")
+
+
 def rollout(config: Config, options: Namespace) -> None:
     model = pin_model(config.model)
     with quick_imports():
@@ -92,7 +99,7 @@ def plan(config: Config, options: Namespace) -> None:
         from grpo_core.planning.planner import make_plan
 
     with tempfile.TemporaryDirectory() as rows, redirect_stdout(sys.stderr):  # A reward file may print.
-        planned = make_plan(config, model, Path(rows))
+        planned = make_plan(config, model, Path(rows), cache=row_cache() if grpo_home().exists() else None)
     print(planned.model_dump_json(indent=2) if options.json else printable(describe_plan(planned)))
 
 

@@ -48,9 +48,8 @@ def grpo(config: str, overrides: list[str] | None = None, run_dir: str | None = 
         return end_state("failed", cause).model_copy(update={"data": error})
     assert run is not None
     result = run.result
-    return end_state(result.status, f"{result.headline}. {result.reason}").model_copy(
-        update={"data": result.model_dump()}
-    )
+    message = result.reason if result.status == "skipped" else f"{result.headline}. {result.reason}"
+    return end_state(result.status, message).model_copy(update={"data": result.model_dump()})
 
 
 def _run_stages(run: Run, tracker: Tracker) -> None:

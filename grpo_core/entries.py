@@ -17,12 +17,19 @@ def pin(job: JobFolder, name: str) -> dict[str, Any]:
     return pin_model(name).model_dump()
 
 
-def prepare(job: JobFolder, run: str, config: dict[str, Any], model: dict[str, Any], will_train: bool = True) -> None:
+def prepare(
+    job: JobFolder,
+    run: str,
+    config: dict[str, Any],
+    model: dict[str, Any],
+    will_train: bool = True,
+    cache: str | None = None,
+) -> None:
     with quick_imports():
         from grpo_core.planning.planner import prepare_run
 
     settings, source = Config.model_validate(config), ModelSource.model_validate(model)
-    prepare_run(RunFolder(Path(run)), settings, source, will_train=will_train)
+    prepare_run(RunFolder(Path(run)), settings, source, will_train=will_train, cache=Path(cache) if cache else None)
 
 
 def train(job: JobFolder, run: str, plan: dict[str, Any], urls: Sequence[str] = (), selects: bool = False) -> None:

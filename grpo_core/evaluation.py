@@ -17,7 +17,7 @@ from grpo_core.checkpoints import Checkpoints
 from grpo_core.data.held_out import HeldOut
 from grpo_core.data.prepare import encode_prompt
 from grpo_core.data.rows import Row
-from grpo_core.examinee import Examinee, Selection
+from grpo_core.examinee import Examinee, Selection, scorer_of
 from grpo_core.exporting import merge_adapter
 from grpo_core.files import json_line, publish, write_text
 from grpo_core.planning.plan import ModelSource, Plan
@@ -25,8 +25,6 @@ from grpo_core.policy.assembly import open_leader_first
 from grpo_core.policy.compute import Compute, choose_backend
 from grpo_core.policy.models import open_config, open_tokenizer, place, stop_ids, use_attention
 from grpo_core.policy.packable import why_not_packable
-from grpo_core.rewards.loading import load_rewards
-from grpo_core.rewards.scoring import Scorer
 from grpo_core.rollout.engine import Engine
 from grpo_core.rollout.local import LocalEngine
 from grpo_core.rollout.vllm.engines import VllmEngine, open_vllm
@@ -58,7 +56,7 @@ def evaluate(
 class Examination:
     def __init__(self, run: RunFolder, plan: Plan, world: World, urls: Sequence[str] = ()) -> None:
         self._run, self._plan, self._world = run, plan, world
-        self._scorer = Scorer(load_rewards(plan.config.rewards), plan.data.columns)
+        self._scorer = scorer_of(plan)
         self._vllm = functools.cache(lambda: open_vllm(run, plan, urls, world))
 
     def choose(self, last: Path) -> Path:
@@ -81,7 +79,9 @@ class Examination:
         sources = {side: source for side, source in (("baseline", baseline), ("candidate", candidate)) if source}
         if lines:
             # The champion may be of another family, so each model gets its own tokenizer and its own path.
-            rows = {side: _encoded([row for _, row in labelled], source) for side, source in sources.items()}
+            rows = {
+                side: _encoded([row for _, row in labelled], source, self._plan) for side, source in sources.items()
+            }
             vllm = self._vllm() if self._one_vllm_can_run(sources.values(), rows.values()) else None
             for side, source in sources.items():
                 with self._opened(source, vllm) as examinee:
@@ -112,9 +112,13 @@ class Examination:
         model.to("meta")
 
 
-def _encoded(rows: list[Row], source: ModelSource) -> list[Row]:
-    tokenizer = open_tokenizer(source)
-    return [dataclasses.replace(row, token_ids=encode_prompt(row.prompt, tokenizer)) for row in rows]
+def _encoded(rows: list[Row], source: ModelSource, plan: Plan) -> list[Row]:
+    tokenizer, data = open_tokenizer(source), plan.config.data
+    kept = slice(-data.max_prompt_tokens if data.overlong == "truncate" else 0, None)
+    return [
+        dataclasses.replace(row, token_ids=encode_prompt(row.prompt, tokenizer, data.template_options)[kept])
+        for row in rows
+    ]
 
 
 def _blueprint(source: ModelSource) -> dict[str, Any]:

@@ -14,11 +14,19 @@ from grpo_core.data.held_out import HeldOut
 from grpo_core.data.rows import Row
 from grpo_core.files import json_line
 from grpo_core.planning.plan import Plan
+from grpo_core.rewards.loading import load_rewards
 from grpo_core.rewards.scoring import Scorer, TrainerState
 from grpo_core.rollout.engine import Engine, Sampling
 from grpo_core.rollout.groups import GroupSampler, score_groups
 from grpo_core.run_folder import RunFolder
 from grpo_core.world import World
+
+
+def scorer_of(plan: Plan) -> Scorer:
+    rewards = load_rewards(plan.config.rewards, plan.config)
+    return Scorer(
+        [each.with_messages() if each.name in plan.given_messages else each for each in rewards], plan.data.columns
+    )
 
 
 @dataclass(frozen=True)

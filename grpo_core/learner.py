@@ -37,6 +37,7 @@ class _Pass:
 
     batch: MicroBatch
     weight: Tensor
+    entropy_weight: Tensor
     advantage: Tensor
     sampled_logprobs: Tensor
     reference_logprobs: Tensor | None = None
@@ -46,12 +47,12 @@ class _Pass:
     @classmethod
     def of(cls, batch: MicroBatch, device: torch.device) -> "_Pass":
         tokens = [
-            (sample.weight * chosen, sample.advantage, logprob)
+            (sample.weight * chosen, sample.entropy_weight * chosen, sample.advantage, logprob)
             for sample in batch
             for chosen, logprob in zip(sample.completion.chosen, sample.completion.logprobs, strict=True)
         ]
-        weight, advantage, sampled_logprobs = torch.tensor(tokens, dtype=torch.float32, device=device).unbind(1)
-        return cls(batch, weight, advantage, sampled_logprobs)
+        weight, entropy_weight, advantage, logprobs = torch.tensor(tokens, dtype=torch.float32, device=device).unbind(1)
+        return cls(batch, weight, entropy_weight, advantage, logprobs)
 
 
 class Learner:
@@ -89,15 +90,18 @@ class Learner:
     def _accumulate(self, this: _Pass) -> None:
         progress.phase("update", pass_tokens=size_of(this.batch, packed=self._packed) // self._world.sequence_size)
         if self.models.reference and this.reference_logprobs is None:
-            this.reference_logprobs = self.models.reference(this.batch)
-        logprobs = self.models.shards.logprobs(this.batch)
+            this.reference_logprobs = torch.atleast_2d(self.models.reference(this.batch))[0]
+        logprobs, *entropy = torch.atleast_2d(self.models.shards.logprobs(this.batch))
         if this.old_logprobs is None:  # The first update's weights are the ones that sampled: no extra pass needed.
             this.old_logprobs = logprobs.detach()
             if self._corrects_mismatch:  # A positive factor on the advantage is one on the clipped surrogate.
                 cap = self._train.importance_cap
                 this.advantage = this.advantage * importance_weights(this.old_logprobs, this.sampled_logprobs, cap)
-        tokens = token_losses(logprobs, this.old_logprobs, this.reference_logprobs, this.advantage, self._train)
+        earlier = this.old_logprobs, this.reference_logprobs
+        tokens = token_losses(logprobs, *earlier, this.advantage, self._train, this.batch)
         loss = (this.weight * tokens.loss).sum()
+        if entropy:
+            loss = loss - (this.entropy_weight * entropy[0]).sum()
         self.models.shards.backward(loss)
 
         trained = this.weight > 0

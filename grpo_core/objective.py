@@ -4,6 +4,7 @@ A step's loss is the sum over its tokens of `weight * token_loss`. The weights a
 is cut into micro-batches, so no cut, and no number of processes, changes the gradient.
 """
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -14,9 +15,11 @@ import torch
 from torch import Tensor
 
 from grpo_core.config import Config, TrainSettings
+from grpo_core.config.settings import LossName
 from grpo_core.rollout.engine import Completion
 
 _DEVIATION_FLOOR = 1e-4
+_CISPO_CAP = 5.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Sample:
     completion: Completion
     advantage: float
     weight: float  # Of each token that the policy chose.
+    entropy_weight: float = 0.0  # Of the entropy at each such token, which is taken off the loss.
 
 
 @dataclass(frozen=True)
@@ -45,27 +49,35 @@ def weigh(
     members = [(tuple(prompt), member) for prompt, group in zip(prompts, completions, strict=True) for member in group]
     lengths = [0 if train.mask_truncated and member.truncated else member.chosen_count for _, member in members]
     weights = token_weights(lengths, train.loss, rollout.max_new_tokens, train.bnpo_block or rollout.group_size)
-    flat_advantages = [advantage for group in advantages(rewards, train.scale_rewards) for advantage in group]
+    by_group = advantages(rewards, train.scale_rewards, leave_one_out=train.leave_one_out)
+    entropy_weight = train.entropy_bonus / max(sum(lengths), 1)
     return [
-        Sample(prompt, member, advantage, weight)
-        for (prompt, member), advantage, weight in zip(members, flat_advantages, weights, strict=True)
+        Sample(prompt, member, advantage, weight, entropy_weight if weight else 0.0)
+        for (prompt, member), advantage, weight in zip(members, itertools.chain(*by_group), weights, strict=True)
     ]
 
 
+def has_signal(rewards: Sequence[float | None]) -> bool:
+    """Rewards that differ only by rounding, as 0.1 + 0.2 and 0.3 do, are no signal."""
+    known = [reward for reward in rewards if reward is not None]
+    return bool(known) and not math.isclose(min(known), max(known), rel_tol=1e-12, abs_tol=1e-15)
+
+
 def advantages(
-    rewards: Sequence[Sequence[float | None]], scale: Literal["group", "batch", "none"]
+    rewards: Sequence[Sequence[float | None]], scale: Literal["group", "batch", "none"], *, leave_one_out: bool = False
 ) -> list[list[float]]:
     """Centre each group's rewards (Shao et al. 2024, arXiv:2402.03300). None is left out, and gets no advantage."""
     scored = [[reward for reward in group if reward is not None] for group in rewards]
     batch_deviation = _deviation([reward for group in scored for reward in group])
     result = []
     for group, known in zip(rewards, scored, strict=True):
-        # Rewards that differ only by rounding, as 0.1 + 0.2 and 0.3 do, are no signal.
-        if not known or math.isclose(min(known), max(known), rel_tol=1e-12, abs_tol=1e-15):
+        if not has_signal(group):
             result.append([0.0] * len(group))
             continue
         deviation = _deviation(known) if scale == "group" else batch_deviation
         mean, divisor = statistics.fmean(known), 1.0 if scale == "none" else deviation + _DEVIATION_FLOOR
+        if leave_one_out:  # The distance from the others' mean (Ahmadian et al. 2024, arXiv:2402.14740).
+            divisor *= (len(known) - 1) / len(known)
         result.append([0.0 if reward is None else (reward - mean) / divisor for reward in group])
     return result
 
@@ -74,15 +86,13 @@ def _deviation(values: list[float]) -> float:
     return statistics.stdev(values) if len(values) > 1 else 0.0
 
 
-def token_weights(
-    lengths: Sequence[int], loss: Literal["grpo", "bnpo", "dr_grpo", "dapo"], max_new_tokens: int, bnpo_block: int
-) -> list[float]:
+def token_weights(lengths: Sequence[int], loss: LossName, max_new_tokens: int, bnpo_block: int) -> list[float]:
     """Return each completion's weight per token, given how many of its tokens are trained on."""
     count = len(lengths)
     match loss:
-        case "grpo":  # The mean of each completion's token mean (Shao et al. 2024, arXiv:2402.03300).
+        case "grpo" | "gspo" | "sapo":  # The mean of each completion's token mean (Shao et al. 2024, arXiv:2402.03300).
             divisors = [length * count for length in lengths]
-        case "dapo":  # The mean over all tokens of the step (Yu et al. 2025, arXiv:2503.14476).
+        case "dapo" | "cispo":  # The mean over all tokens of the step (Yu et al. 2025, arXiv:2503.14476).
             divisors = [sum(lengths)] * count
         case "dr_grpo":  # A constant, so that length earns nothing (Liu et al. 2025, arXiv:2503.20783).
             divisors = [max_new_tokens * count] * count
@@ -93,7 +103,7 @@ def token_weights(
 
 
 def gives_gradient(sample: Sample, train: TrainSettings) -> bool:
-    return sample.weight > 0 and (sample.advantage != 0 or train.beta > 0)
+    return sample.weight > 0 and (sample.advantage != 0 or train.beta > 0 or sample.entropy_weight > 0)
 
 
 def merge_duplicates(samples: Sequence[Sample]) -> list[Sample]:
@@ -101,24 +111,57 @@ def merge_duplicates(samples: Sequence[Sample]) -> list[Sample]:
     merged: dict[object, Sample] = {}
     for sample in samples:
         key = (sample.prompt_ids, tuple(sample.completion.token_ids), tuple(sample.completion.chosen), sample.advantage)
-        merged[key] = replace(sample, weight=sample.weight + merged[key].weight) if key in merged else sample
+        if twin := merged.get(key):
+            weight, entropy_weight = sample.weight + twin.weight, sample.entropy_weight + twin.entropy_weight
+            sample = replace(sample, weight=weight, entropy_weight=entropy_weight)
+        merged[key] = sample
     return list(merged.values())
 
 
 def token_losses(
-    logprobs: Tensor, old_logprobs: Tensor, reference_logprobs: Tensor | None, advantage: Tensor, train: TrainSettings
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    reference_logprobs: Tensor | None,
+    advantage: Tensor,
+    train: TrainSettings,
+    samples: Sequence[Sample] = (),
 ) -> TokenLosses:
-    """PPO's clipped surrogate (Schulman et al. 2017, arXiv:1707.06347) and the KL penalty. Tensors are `[tokens]`."""
-    ratio = (logprobs - old_logprobs).exp()
-    free = ratio * advantage
-    bounded = ratio.clamp(1 - train.epsilon, 1 + (train.epsilon_high or train.epsilon)) * advantage
+    """The surrogate and the KL penalty. Tensors are `[tokens]`, those of `samples` one after another."""
+    log_ratio = logprobs - old_logprobs
+    is_shared = train.sequence_ratio or train.loss == "gspo"
+    ratio = (_mean_of_each_sample(log_ratio, samples) if is_shared else log_ratio).exp()
+    gain, clipped = _surrogate(ratio, logprobs, advantage, train)
     kl = torch.zeros_like(logprobs)
     if reference_logprobs is not None:
         difference = reference_logprobs - logprobs
         kl = difference.expm1() - difference
         if train.kl_bias_correction:  # An unbiased gradient of the reverse KL (DeepSeek-V3.2, arXiv:2512.02556).
-            kl = kl * ratio
-    return TokenLosses(train.beta * kl - torch.minimum(free, bounded), kl.detach(), bounded < free)
+            kl = kl * log_ratio.exp()
+    return TokenLosses(train.beta * kl - gain, kl.detach(), clipped)
+
+
+def _surrogate(ratio: Tensor, logprobs: Tensor, advantage: Tensor, train: TrainSettings) -> tuple[Tensor, Tensor]:
+    """Return what is maximised, and where it is clipped."""
+    match train.loss:
+        case "cispo":  # The weight is clipped, and no token loses its gradient (MiniMax 2025, arXiv:2506.13585).
+            cap = train.epsilon_high or _CISPO_CAP
+            return ratio.detach().clamp(max=cap) * advantage * logprobs, ratio > cap
+        case "sapo":  # A smooth gate in place of the clip (Gao et al. 2025, arXiv:2511.20347).
+            temperature = torch.where(advantage > 0, *train.sapo_temperatures)
+            gate = torch.sigmoid(temperature * (ratio - 1)) * 4 / temperature
+            return gate * advantage, torch.zeros_like(ratio, dtype=torch.bool)
+    free = ratio * advantage  # PPO's clip (Schulman et al. 2017, arXiv:1707.06347).
+    bounded = ratio.clamp(1 - train.epsilon, 1 + (train.epsilon_high or train.epsilon)) * advantage
+    return torch.minimum(free, bounded), bounded < free
+
+
+def _mean_of_each_sample(values: Tensor, samples: Sequence[Sample]) -> Tensor:
+    """Give each token the mean over its sample's chosen tokens (Zheng et al. 2025, arXiv:2507.18071)."""
+    completions = [sample.completion for sample in samples]
+    chosen = values.new_tensor([flag for completion in completions for flag in completion.chosen])
+    parts = (values * chosen).split([len(completion.chosen) for completion in completions])
+    means = (part.sum() / max(completion.chosen_count, 1) for part, completion in zip(parts, completions, strict=True))
+    return torch.cat([mean.expand_as(part) for mean, part in zip(means, parts, strict=True)])
 
 
 def importance_weights(old_logprobs: Tensor, sampled_logprobs: Tensor, cap: float) -> Tensor:

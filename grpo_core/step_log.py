@@ -24,7 +24,8 @@ class Stopwatch:
         self._last = time.perf_counter()
 
     def lap(self, name: str) -> None:
-        self.seconds[name], self._last = time.perf_counter() - self._last, time.perf_counter()
+        began, self._last = self._last, time.perf_counter()
+        self.seconds[name] = self.seconds.get(name, 0) + self._last - began
 
 
 class StepLog:

@@ -1,5 +1,7 @@
 """GRPO: sample, score, weigh, update."""
 
+import math
+import statistics
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -9,18 +11,17 @@ import torch
 from grpo_core import progress
 from grpo_core.checkpoints import Checkpoints
 from grpo_core.data.rows import RowFile, RowOrder
-from grpo_core.examinee import Examinee, Selection
+from grpo_core.examinee import Examinee, Selection, scorer_of
 from grpo_core.learner import Learner
-from grpo_core.objective import learning_rate, weigh
+from grpo_core.objective import has_signal, learning_rate, weigh
 from grpo_core.planning.plan import Plan
 from grpo_core.policy.assembly import assemble
 from grpo_core.policy.compute import Compute, choose_backend
 from grpo_core.policy.models import open_config, open_tokenizer, stop_ids
 from grpo_core.policy.offload import Offload
-from grpo_core.rewards.loading import load_rewards
-from grpo_core.rewards.scoring import Scorer, TrainerState
+from grpo_core.rewards.scoring import Score, Scorer, TrainerState
 from grpo_core.rollout.engine import Engine, Sampling
-from grpo_core.rollout.groups import GroupSampler, score_groups
+from grpo_core.rollout.groups import Group, GroupSampler, score_groups
 from grpo_core.rollout.local import LocalEngine
 from grpo_core.rollout.overlap import OverlappedSampler
 from grpo_core.rollout.vllm.engines import VllmEngine, open_vllm
@@ -28,6 +29,7 @@ from grpo_core.rollout.vllm.served import ServerEngine
 from grpo_core.rollout.vllm.weights import PolicyWeights
 from grpo_core.run_folder import RunFolder
 from grpo_core.saving import Saver, samples_ahead
+from grpo_core.seeds import derive_seed
 from grpo_core.step_log import StepLog, Stopwatch
 from grpo_core.world import World
 
@@ -64,23 +66,45 @@ class Trainer:
         plan, config, step, watch = self.plan, self.plan.config, self.steps_done + 1, Stopwatch()
         progress.begin_step(step)
 
-        rows = [self.rows[index] for index in self.order.of_step(step)]
-        groups = self.sampler.sample(rows, config.seed, step)
-        watch.lap("sample")
+        groups, scores = self._sample_and_score(self.order.of_step(step), config.seed, watch)
+        replaced = self._replace_groups_without_signal(groups, scores, watch)
 
-        state = TrainerState(self.steps_done, plan.steps, plan.epochs_after(self.steps_done))
-        scores = score_groups(groups, self.scorer, state, self.world)
-        watch.lap("score")
-
-        rewards = [[score.total for score in group] for group in scores]
-        samples = weigh([row.token_ids for row in rows], [group.completions for group in groups], rewards, config)
+        prompts, completions = [group.row.token_ids for group in groups], [group.completions for group in groups]
+        samples = weigh(prompts, completions, [[score.total for score in group] for group in scores], config)
 
         rate = learning_rate(step, plan.steps, config.train)
         update = self.learner.update(samples, rate)
         watch.lap("update")
 
-        self.log.record(step, groups, scores, samples, update, rate, watch, self.sampler.measures())
+        self.log.record(step, groups, scores, samples, update, rate, watch, self.sampler.measures() | replaced)
         self.steps_done = step
+
+    def _sample_and_score(self, rows: list[int], seed: int, watch: Stopwatch) -> tuple[list[Group], list[list[Score]]]:
+        groups = self.sampler.sample([self.rows[index] for index in rows], seed, self.steps_done + 1)
+        watch.lap("sample")
+        state = TrainerState(self.steps_done, self.plan.steps, self.plan.epochs_after(self.steps_done))
+        scores = score_groups(groups, self.scorer, state, self.world)
+        watch.lap("score")
+        return groups, scores
+
+    def _replace_groups_without_signal(
+        self, groups: list[Group], scores: list[list[Score]], watch: Stopwatch
+    ) -> dict[str, float]:
+        """Dynamic sampling (Yu et al. 2025, arXiv:2503.14476), in place. Return what it adds to the step's metrics."""
+        config, step = self.plan.config, self.steps_done + 1
+        first = [score.total for group in scores for score in group if score.total is not None]
+        taken, replaced = set(self.order.of_step(step)), 0
+        for attempt in range(config.train.dynamic_sampling):
+            slots = [slot for slot, group in enumerate(scores) if not has_signal([score.total for score in group])]
+            if not slots:
+                break
+            rows = self.order.spares(step, attempt, taken, len(slots))
+            new = self._sample_and_score(rows, derive_seed(config.seed, "again", attempt), watch)
+            for slot, group, its_scores in zip(slots, *new, strict=True):
+                groups[slot], scores[slot] = group, its_scores
+            taken, replaced = taken.union(rows), replaced + len(slots)
+        measures = {"replaced_groups": replaced, "reward_before_replacing": statistics.fmean(first or [math.nan])}
+        return measures if config.train.dynamic_sampling else {}
 
 
 def build_trainer(
@@ -114,7 +138,7 @@ def build_trainer(
     rows = RowFile(run.rows, "train")
     order = RowOrder(len(rows), train.prompts_per_step, config.seed, shuffle=config.data.shuffle)
     parts = (tokenizer, sampling, rollout.group_size, world)
-    engine, scorer = _engine(vllm, learner, plan), Scorer(load_rewards(config.rewards), plan.data.columns)
+    engine, scorer = _engine(vllm, learner, plan), scorer_of(plan)
     sampler = GroupSampler(engine, *parts)
     if rollout.lag:
         assert isinstance(vllm, ServerEngine)

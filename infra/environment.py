@@ -25,6 +25,10 @@ def grpo_home() -> Path:
     return Path(os.environ.get("GRPO_HOME") or ".grpo").expanduser().absolute()
 
 
+def row_cache() -> Path:
+    return grpo_home() / "cache" / "rows"
+
+
 def child_environment(processes: int = 1) -> dict[str, str]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     defaults = _QUIET | {

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 from grpo_core.planning.plan import Plan
@@ -24,7 +25,7 @@ Write = Callable[[int, dict[str, float]], object]
 def mirrored(run: RunFolder, targets: Sequence[str], notice: Callable[[str], None]) -> Iterator[None]:
     with ExitStack() as stack:
         children = {}
-        for target in dict.fromkeys(targets):
+        for target in filter(find_spec, dict.fromkeys(targets)):  # The plan has told of any that is missing.
             command = [sys.executable, "-m", "infra.mirrors", target, str(run.path)]
             children[target] = stack.enter_context(Child(command, child_environment(), run.logs / f"{target}.log"))
         try:

@@ -23,7 +23,7 @@ from grpo_core.rollout.vllm.client import ServerError
 from grpo_core.rollout.vllm.fleet import Fleet, in_background, result_of
 from grpo_core.run_folder import RunFolder
 from infra.diagnosis import Failure
-from infra.environment import child_environment, device_environment
+from infra.environment import child_environment, device_environment, row_cache
 from infra.history import runs_of
 from infra.locks import Lock, lock_gpus, lock_run_folder
 from infra.mirrors import mirrored
@@ -147,7 +147,8 @@ class Run(Reporter):
         """Prepare the rows, and finish the plan with all that depends on them or on the tokenizer."""
         self.stage("prepare")
         arguments = {"run": str(self.folder.path), "config": self.config.model_dump(), "model": model.model_dump()}
-        self.supervisor.run(Job("prepare", "grpo_core.entries:prepare", {**arguments, "will_train": will_train}))
+        options = {"will_train": will_train, "cache": str(row_cache())}
+        self.supervisor.run(Job("prepare", "grpo_core.entries:prepare", {**arguments, **options}))
         return self._take_up_plan()
 
     def awaiting_registration(self) -> Judged | None:

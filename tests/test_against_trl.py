@@ -3,7 +3,7 @@
 import pytest
 import torch
 from datasets import Dataset
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 
 from grpo_core.learner import Learner
 from grpo_core.objective import weigh
@@ -16,6 +16,7 @@ from tests.support import tiny
 from tests.support.project import record_gradients
 
 LOSSES = ["grpo", "bnpo", "dr_grpo", "dapo"]
+LATER_LOSSES = ["gspo", "cispo", "sapo"]
 # Of one length, as TRL pads on the left and passes no positions, which shifts those that GPT-2 has learned.
 PROMPTS = [tiny.random_ids(9, seed=1), tiny.random_ids(9, seed=2)]
 REWARDS = [[1.0, 0.0, 0.25, 1.0], [-2.0, 0.5, 0.0, 3.0]]
@@ -66,7 +67,8 @@ def trl_gradients(config, folder):
         return [REWARDS[group][member] for group, member in places(prompts)]
 
     train = config.train
-    micro_batch = 8 if train.loss == "bnpo" else 2  # TRL shuffles completions, so only one block is comparable.
+    # TRL shuffles completions, so only one block is comparable. It averages entropy within a block too.
+    micro_batch = 8 if train.loss == "bnpo" or train.entropy_bonus else 2
     no_dropout = {} if "gpt2" in config.model else {"attention_dropout": 0.0}  # `disable_dropout` misses this one.
     settings = GRPOConfig(
         output_dir=str(folder),
@@ -77,11 +79,15 @@ def trl_gradients(config, folder):
         num_generations=4,
         max_completion_length=12,
         temperature=config.rollout.temperature,
-        loss_type=train.loss,
+        loss_type="grpo" if train.loss == "gspo" else train.loss,
+        importance_sampling_level="sequence" if train.loss == "gspo" or train.sequence_ratio else "token",
+        sapo_temperature_pos=train.sapo_temperatures[0],
+        sapo_temperature_neg=train.sapo_temperatures[1],
+        entropy_coef=train.entropy_bonus,
         beta=train.beta,
         use_bias_correction_kl=train.kl_bias_correction,
         epsilon=train.epsilon,
-        epsilon_high=train.epsilon_high,
+        epsilon_high=train.epsilon_high or (5 if train.loss == "cispo" else None),
         scale_rewards=train.scale_rewards,
         mask_truncated_completions=train.mask_truncated,
         max_grad_norm=train.max_grad_norm,
@@ -134,8 +140,54 @@ def test_clipping_in_later_updates(project, loss):
         "train.scale_rewards=none",
         "train.max_grad_norm=0.05",
         "train.beta=0.5 train.kl_bias_correction=false",
-        *(f"train.mask_truncated=true train.loss={loss}" for loss in LOSSES),
+        *(f"train.mask_truncated=true train.loss={loss}" for loss in LOSSES + LATER_LOSSES),
+        "train.loss=sapo train.sapo_temperatures=[3,7] train.updates_per_batch=3 train.beta=0.1",
+        "train.entropy_bonus=2 train.loss=grpo train.mask_truncated=true rollout.temperature=0.8 train.beta=0.1",
     ],
 )
 def test_options(project, overrides):
     compare(project, *overrides.split())
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "train.loss=gspo train.epsilon=0.01 train.epsilon_high=0.03",
+        "train.loss=dapo train.sequence_ratio=true train.epsilon=0.02",
+        "train.loss=cispo train.epsilon_high=1.02",
+    ],
+)
+def test_other_ways_to_clip(project, overrides):
+    update = compare(project, "train.updates_per_batch=3", "train.beta=0.1", *overrides.split())
+    assert 0.05 < update.clipped_share < 0.95
+
+
+def test_entropy_on_plain_rows(project, model_folder):
+    compare(project, f"model={model_folder('gpt2')}", "train.entropy_bonus=2", packed=False)
+
+
+def test_leave_one_out_is_trls_rloo(project):
+    """That sums over a completion's tokens, which is `dr_grpo` but for its constant."""
+
+    class Given(RLOOTrainer):
+        def _tokenize_prompts(self, prompts):
+            return [PROMPTS[int(prompt)] for prompt in prompts], None, {}
+
+        def _generate_single_turn(self, prompt_ids, *_):
+            return [COMPLETIONS[PROMPTS.index(ids)][index % 4].token_ids for index, ids in enumerate(prompt_ids)]
+
+    def reward(prompts, **_):
+        return [REWARDS[int(prompt)][index % 4] for index, prompt in enumerate(prompts)]
+
+    settings = {"max_steps": 1, "per_device_train_batch_size": 8, "num_generations": 4, "beta": 0, "max_grad_norm": 0}
+    settings |= {"model_init_kwargs": {"dtype": "float32", "attention_dropout": 0.0}, "bf16": False, "use_cpu": True}
+    arguments = RLOOConfig(str(project.path / "trl"), save_strategy="no", report_to="none", **settings)
+    rows = Dataset.from_dict({"prompt": ["0", "1"]})
+    trainer = Given(str(project.model), reward, arguments, rows, processing_class=tiny.tokenizer())
+    drift(trainer.model)
+    trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), RATE)
+    expected = record_gradients(trainer.optimizer, trainer.model)
+    trainer.train()
+    overrides = "train.leave_one_out=true", "train.loss=dr_grpo", "train.scale_rewards=none", "train.max_grad_norm=0"
+    (ours,), _ = our_update(project.config(*overrides), packed=True)
+    assert tiny.relative_error({name: 12 * value for name, value in ours.items()}, expected[0]) < 1e-4

@@ -50,7 +50,7 @@ def test_a_config_saved_on_windows(project, encoding):
         ("learning_rate=3", "Did you mean 'train.learning_rate'"),
         ("train.steps=0", "train.steps is '0'. It must be greater than or equal to 1"),
         ("train.learning_rate=.nan", "train.learning_rate is 'nan'"),
-        ("train.loss=ppo", "'grpo', 'bnpo', 'dr_grpo' or 'dapo'"),
+        ("train.loss=ppo", "'grpo', 'bnpo', 'dr_grpo', 'dapo', .* or 'sapo'"),
         ("rollout.group_size=1", "rollout.group_size"),
         ("train.steps", "Write it as key=value"),
         ("data.train=gone.jsonl", "gone.jsonl, which does not exist"),

@@ -98,7 +98,8 @@ def test_parquet_folders_globs_lists_and_saved_data_sets(project):
         ("a.csv", 'prompt,solution\n"open,3\nnext,4\n', r"a.csv:2: the quotes of this row are broken"),
         ("a.csv", "text,score\nx,1\n", "no header that we recognise"),
         ("a.parquet", "PAR1", "not a whole Parquet file"),
-        ("a.xlsx", "PK", "not a kind of file that we read"),
+        ("a.xlsx", "PK", "not a whole workbook"),
+        ("a.xls", "x", "not a kind of file that we read"),
     ],
     ids=lambda value: value[-24:],
 )

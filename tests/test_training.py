@@ -210,3 +210,25 @@ def test_offload_empties_the_device_and_puts_all_back(project):
             assert present() == [False] * 4
     trainer.train()
     assert fingerprint(project.run_folder()) == fingerprint(project.train(*settings, run="plain"))
+
+
+def test_dynamic_sampling_replaces_groups_without_signal_and_resumes_exactly(project):
+    project.write_sums(12)
+    settings = f"rewards={SUPPORT}/rewards.py:low_ids_of_odd_sums", "train.steps=4", "train.prompts_per_step=3"
+    plain, dynamic = project.train(*settings, run="plain"), project.train(*settings, "train.dynamic_sampling=9")
+    assert min(line["groups_with_signal"] for line in metrics(plain)) < 3
+    assert [line["groups_with_signal"] for line in metrics(dynamic)] == [3] * 4
+    assert metrics(dynamic)[0]["reward_before_replacing"] == metrics(plain)[0]["reward"]
+    for _ in range(4):
+        project.trainer(*settings, "train.dynamic_sampling=9", run="stopped").train(lambda: True)
+    assert fingerprint(project.run_folder("stopped")) == fingerprint(dynamic)
+
+
+def test_dynamic_sampling_is_bounded(project):
+    run = project.train(f"rewards={SUPPORT}/rewards.py:constant", "train.dynamic_sampling=3")
+    assert [(line["replaced_groups"], line["groups_with_signal"]) for line in metrics(run)] == [(6, 0)] * 2
+
+
+def test_the_entropy_bonus_acts_on_groups_without_signal(project):
+    run = project.train(f"rewards={SUPPORT}/rewards.py:constant", "train.entropy_bonus=1")
+    assert metrics(run)[0]["grad_norm"] > 0

@@ -1,14 +1,13 @@
 """Typed settings, and reading them from YAML. Nothing here imports torch."""
 
 from grpo_core.config.base import Source
+from grpo_core.config.inputs import DataSettings, RewardSettings
 from grpo_core.config.loading import load_config
 from grpo_core.config.operation import DeploymentSettings, EvaluationSettings, GateSettings, GuardSettings
 from grpo_core.config.settings import (
     Config,
-    DataSettings,
     LoraSettings,
     ParallelSettings,
-    RewardSettings,
     RolloutSettings,
     TrainSettings,
 )

@@ -1,8 +1,8 @@
 """What every section of the settings is built from."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 class Settings(BaseModel):
@@ -25,11 +25,23 @@ class Source(Settings):
     path: str = Field(min_length=1)
     """A file, folder, glob or hub id."""
     subset: str | None = None
-    """The hub data set's configuration."""
+    """The hub data set's configuration, or a workbook's sheet."""
     split: str | None = None
     """The split of a hub data set or saved `datasets` folder. Unset: `train`, or `test` for evaluation rows."""
     revision: str | None = None
     """The hub data set's branch, tag or commit."""
+    rows: int | None = Field(None, ge=1, le=100_000_000)
+    """Take this many rows, chosen by their hash. A training source that has fewer is repeated."""
+    weight: float | None = Field(None, gt=0)
+    """Its share of the training rows, whatever its size, against the weights of the others. Unset: 1, if any is set."""
+    columns: dict[str, str] = {}
+    """As `data.columns`, for this source alone."""
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.rows and self.weight:
+            raise ValueError("give a source `rows` or `weight`, and not both")
+        return self
 
 
 Sources = Annotated[list[Source], list_of("path")]

@@ -40,7 +40,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = (), *, model_only: 
         config = Config.model_validate(tree)
     except ValidationError as error:
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise InputError(f"{path}: " + "\n  ".join(map(_explain, problems[:10]))) from None
+        raise InputError(f"{path}: " + "\n  ".join(map(explain, problems[:10]))) from None
     _refuse_what_is_not_built(config, path)
     config = with_absolute_paths(config, path, overridden, model_only=model_only)
     return config if model_only else with_layout_of_zero_file(config)
@@ -107,7 +107,7 @@ def _apply(tree: dict[str, Any], override: str) -> str:
     return key
 
 
-def _explain(problem: ErrorDetails) -> str:
+def explain(problem: ErrorDetails) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
         return f"unknown key '{key}'. {_nearest_key(problem['loc'])}"

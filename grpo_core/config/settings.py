@@ -5,12 +5,14 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from grpo_core.config.base import Settings, Sources, list_of
+from grpo_core.config.base import Settings, list_of
 from grpo_core.config.base import Source as Source
+from grpo_core.config.inputs import DataSettings, RewardSettings
 from grpo_core.config.operation import DeploymentSettings, EvaluationSettings, GateSettings, GuardSettings
 
 Sharding = Literal["none", "zero1", "zero2", "zero3"]
 AttentionName = Literal["flash", "varlen", "sdpa"]
+LossName = Literal["grpo", "bnpo", "dr_grpo", "dapo", "gspo", "cispo", "sapo"]
 DtypeName = Literal["float32", "bfloat16"]
 EngineName = Literal["local", "vllm_colocate", "vllm_server"]
 
@@ -20,34 +22,6 @@ _FIXED_VLLM_ARGUMENTS = (
     "logprobs_mode", "generation_config", "worker_extension_cls", "load_format", "distributed_executor_backend",
     "enable_lora", "max_lora_rank", "max_loras", "enable_sleep_mode", "host", "port", "uds",
 )  # fmt: skip
-
-
-class DataSettings(Settings):
-    train: Sources = Field(min_length=1)
-    """One source or a list. A source is a path, or a mapping of the keys below."""
-    eval: Sources = []
-    """Evaluation rows, given like `data.train`. When set, nothing is held out of the training rows."""
-    holdout: float = Field(0.1, ge=0, lt=1)
-    """The share of prompts held out for the gate. With 0 and no `data.eval`, a model is never promoted."""
-    system: str | None = None
-    """The system message, for rows that have none."""
-    chat_template: bool = True
-    """Whether prompts go through the model's chat template. A model without one always gets plain text."""
-    max_prompt_tokens: int = Field(512, ge=1)
-    """The longest prompt, counted after templating."""
-    overlong: Literal["drop", "error"] = "drop"
-    """Whether a longer prompt is dropped and counted, or refused by its line."""
-    shuffle: bool = True
-    """Whether each epoch has an order of its own, drawn from the seed."""
-
-
-class RewardSettings(Settings):
-    use: str = Field(min_length=1)
-    """A built-in's name, or `FILE.py:NAME`."""
-    weight: float = 1.0
-    """Its weight in the sum."""
-    format: Literal["text", "messages"] = "text"
-    """Whether `prompts` and `completions` arrive as strings or as TRL's lists of messages."""
 
 
 class RolloutSettings(Settings):
@@ -153,10 +127,20 @@ class TrainSettings(Settings):
     """AdamW's two decay rates."""
     max_grad_norm: float = Field(1.0, ge=0)
     """The gradient is clipped to this norm; 0 is off."""
-    loss: Literal["grpo", "bnpo", "dr_grpo", "dapo"] = "dapo"
-    """How tokens are weighted; see [the objective](objective.md)."""
+    loss: LossName = "dapo"
+    """How tokens are weighted and clipped; see [the objective](objective.md)."""
     bnpo_block: int | None = Field(None, ge=1)
     """How many consecutive completions `bnpo` normalises together. Unset: one group."""
+    sequence_ratio: bool = False
+    """Whether a completion's tokens share one probability ratio, their geometric mean. `gspo` always does this."""
+    sapo_temperatures: tuple[Annotated[float, Field(gt=0)], Annotated[float, Field(gt=0)]] = (1.0, 1.05)
+    """How sharply `sapo` fades tokens of a positive and of a negative advantage."""
+    leave_one_out: bool = False
+    """Whether a completion is measured against the mean of its group's others, and not of the whole group."""
+    dynamic_sampling: int = Field(0, ge=0, le=100)
+    """How many times in a step the groups without signal may be replaced by other prompts."""
+    entropy_bonus: float = Field(0.0, ge=0)
+    """The weight of the mean entropy at the step's tokens, which is taken off the loss."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
     """Whose standard deviation divides the advantages."""
     mask_truncated: bool = False
@@ -166,7 +150,7 @@ class TrainSettings(Settings):
     epsilon: float = Field(0.2, gt=0)
     """The probability ratio is clipped to `1 - epsilon` and `1 + epsilon`."""
     epsilon_high: float | None = Field(None, gt=0)
-    """A separate upper bound, `1 + epsilon_high`."""
+    """A separate upper bound, `1 + epsilon_high`. For `cispo` it is the ratio's cap itself, and 5 if unset."""
     beta: float = Field(0.0, ge=0)
     """The weight of the KL penalty against the starting model."""
     kl_bias_correction: bool = True
@@ -260,6 +244,10 @@ class Config(Settings):
             raise ValueError(
                 f"rollout.window is {rollout.window}, and data.max_prompt_tokens ({self.data.max_prompt_tokens}) and "
                 f"rollout.max_new_tokens ({rollout.max_new_tokens}) need more. Set rollout.window={needed}"
+            )
+        if rollout.lag and self.train.dynamic_sampling:
+            raise ValueError(
+                "train.dynamic_sampling needs a step's rewards before the next is sampled. Set rollout.lag=0"
             )
         if rollout.lag and self.train.importance_sampling is False:
             raise ValueError("rollout.lag must be corrected for. Remove train.importance_sampling=false")

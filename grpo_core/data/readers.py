@@ -1,75 +1,77 @@
 """Reading records from files, folders, globs and the hub. Every record knows the line that it came from."""
 
-import csv
 import glob
 import itertools
-import json
-import re
 import zlib
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any
 
 from grpo_core import progress
 from grpo_core.config import Source
 from grpo_core.config.paths import is_local
+from grpo_core.data.json_files import MAX_JSON_FILE_CHARACTERS as MAX_JSON_FILE_CHARACTERS
+from grpo_core.data.json_files import read_json_file
+from grpo_core.data.records import MAX_DEPTH, Reading, Record, too_deep
+from grpo_core.data.records import MAX_ROW_CHARACTERS as MAX_ROW_CHARACTERS
+from grpo_core.data.records import SpelledFloat as SpelledFloat
+from grpo_core.data.records import column_name as column_name
+from grpo_core.data.tables import read_table, read_workbook
 from grpo_core.errors import InputError, first_line
-from grpo_core.text import open_text
 
-MAX_ROW_CHARACTERS = 1 << 24
-MAX_JSON_FILE_CHARACTERS = 1 << 29
-MAX_DEPTH = 64
-
-_LINES_ABOVE_HEADER = 50
-_DELIMITERS = (",", "\t", ";", "|")
-_SPACE = re.compile(r"\s*")
+OnBadRow = Callable[[InputError], None]
 
 
-class Record(NamedTuple):
-    origin: str  # FILE:LINE, or the row's number where there are no lines.
-    fields: dict[str, Any]
+def refuse(error: InputError) -> None:
+    raise error from None
 
 
-class SpelledFloat(float):
-    """A JSON number that remembers how it was written, so that an answer of 1.50 stays 1.50."""
-
-    text: str
-
-    def __new__(cls, text: str) -> "SpelledFloat":
-        number = super().__new__(cls, text)
-        number.text = text
-        return number
-
-
-_DECODER = json.JSONDecoder(parse_float=SpelledFloat)
-
-
-def column_name(header: str) -> str:
-    return re.sub(r"\s+", "_", header.strip().lower())
-
-
-def read_source(source: Source, default_split: str, known_columns: Collection[str]) -> Iterator[Record]:
+def read_source(
+    source: Source, default_split: str, known_columns: Collection[str], on_bad_row: OnBadRow = refuse
+) -> Iterator[Record]:
     """Yield the records of `source`. In a table, the header is the first line with one of `known_columns`."""
-    path = Path(source.path)
-    if not is_local(source.path) or (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-        yield from _read_dataset(source, source.split or default_split)
+    if _is_dataset(source):
+        yield from _records(_read_dataset(source, source.split or default_split), on_bad_row)
         return
-    if source.subset or source.split or source.revision:
-        raise InputError(f"{path} is not a hub data set, so it has no subset, split or revision. Remove them.")
-    for file in _files(path):
-        yield from read_file(file, known_columns)
+    files = _files(Path(source.path))
+    if source.split or source.revision or (source.subset and any(_extension(file) != ".xlsx" for file in files)):
+        raise InputError(f"{source.path} is not a hub data set, so it has no subset, split or revision. Remove them.")
+    for file in files:
+        yield from read_file(file, known_columns, on_bad_row, source.subset)
 
 
-def read_file(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
-    reader = _READERS.get(_extension(path))
+def read_file(
+    path: Path, known_columns: Collection[str], on_bad_row: OnBadRow = refuse, sheet: str | None = None
+) -> Iterator[Record]:
+    reader = partial(read_workbook, sheet=sheet) if sheet else _READERS.get(_extension(path))
     if reader is None:
         raise InputError(f"{path} is not a kind of file that we read. Use one of {', '.join(_READERS)}.")
     try:
-        for origin, fields in reader(path, known_columns):
-            progress.tick()
-            yield _checked(origin, fields)
+        yield from _records(reader(path, known_columns), on_bad_row)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise InputError(f"{path} cannot be read ({first_line(error)}). Check the file, or save it as UTF-8.") from None
+
+
+def files_of(source: Source, default_split: str) -> list[Path]:
+    """Return the files that hold the source's rows. Those of a hub data set are its download."""
+    if not _is_dataset(source):
+        return _files(Path(source.path))
+    return [Path(file["filename"]) for file in _open_dataset(source, source.split or default_split).cache_files]
+
+
+def _is_dataset(source: Source) -> bool:
+    path = Path(source.path)
+    return not is_local(source.path) or (path / "state.json").exists() or (path / "dataset_dict.json").exists()
+
+
+def _records(reading: Reading, on_bad_row: OnBadRow) -> Iterator[Record]:
+    for origin, fields in reading:
+        progress.tick()
+        if problem := fields if isinstance(fields, InputError) else _problem(origin, fields):
+            on_bad_row(problem)
+        else:
+            yield Record(origin, fields)
 
 
 def _extension(path: Path) -> str:
@@ -81,122 +83,26 @@ def _files(path: Path) -> list[Path]:
         return [path]
     pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
     found = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207 - this one skips hidden files
-    files = [file for file in found if file.is_file() and _extension(file) in _READERS]
+    # Excel keeps a file named ~$... beside a workbook that is open.
+    files = [file for file in found if file.is_file() and _extension(file) in _READERS and file.name[:2] != "~$"]
     if not files:
         raise InputError(f"{path} holds no data file. Name files that end in {', '.join(_READERS)}.")
     return files
 
 
-def _checked(origin: str, fields: Any) -> Record:
+def _problem(origin: str, fields: Any) -> InputError | None:
     if not isinstance(fields, dict):
-        raise InputError(f'{origin}: a row must be an object with named columns, such as {{"prompt": "..."}}.')
+        return InputError(f'{origin}: a row must be an object with named columns, such as {{"prompt": "..."}}.')
     level: list[Any] = [fields]
     for _ in range(MAX_DEPTH):
         children = (item.values() if isinstance(item, dict) else item for item in level)
         level = [child for child in itertools.chain.from_iterable(children) if isinstance(child, dict | list)]
         if not level:
-            return Record(origin, fields)
-    raise _too_deep(origin)
+            return None
+    return too_deep(origin)
 
 
-def _too_deep(origin: str) -> InputError:
-    return InputError(f"{origin}: this row is nested more than {MAX_DEPTH} deep. Flatten it.")
-
-
-def _lines(file: TextIO, path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
-        if len(line) > MAX_ROW_CHARACTERS:
-            raise InputError(f"{path}:{number}: this line is over {MAX_ROW_CHARACTERS:,} characters. Shorten it.")
-        yield line.removeprefix("\ufeff")  # Files joined with `cat` keep their byte-order marks.
-
-
-def _read_json(path: Path, _: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """Read JSON Lines, one array, or objects spread over several lines. The content decides, not the name."""
-    with open_text(path) as file:
-        start = file.read(4096).lstrip()
-        file.seek(0)
-        if start.startswith("[") or start.partition("\n")[0].strip() == "{":
-            yield from _read_json_document(file.read(MAX_JSON_FILE_CHARACTERS + 1), path)
-            return
-        for number, line in enumerate(_lines(file, path), start=1):
-            if line := line.strip(" \t\n\x1a\xa0"):
-                value, end = _decode(line, 0, path, number)
-                if line[end:].strip() not in ("", ","):
-                    raise InputError(f"{path}:{number}: there is more after the object. Put one object on each line.")
-                yield f"{path}:{number}", value
-
-
-def _read_json_document(text: str, path: Path) -> Iterator[tuple[str, Any]]:
-    if len(text) > MAX_JSON_FILE_CHARACTERS:
-        raise InputError(f"{path} is over {MAX_JSON_FILE_CHARACTERS:,} characters. Save it as JSON Lines.")
-    text = text.rstrip()
-    position = len(text) - len(text.lstrip())
-    in_array = text[position] == "["
-    position, line, counted = position + in_array, 1, 0
-    while (position := _skip_space(text, position)) < len(text):
-        if in_array and text[position : position + 2] == "]":
-            return
-        line, counted = line + text.count("\n", counted, position), position
-        value, position = _decode(text, position, path, line)
-        yield f"{path}:{line}", value
-        position = _skip_space(text, position)
-        position += text.startswith(",", position)
-    if in_array:
-        raise InputError(f"{path}:{line}: the file ends before its list does. Check that it was copied whole.")
-
-
-def _skip_space(text: str, position: int) -> int:
-    match = _SPACE.match(text, position)
-    return match.end() if match else position
-
-
-def _decode(text: str, position: int, path: Path, line: int) -> tuple[Any, int]:
-    try:
-        return _DECODER.raw_decode(text, position)
-    except RecursionError:
-        raise _too_deep(f"{path}:{line}") from None
-    except json.JSONDecodeError as error:
-        line += text.count("\n", position, error.pos)
-        problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise InputError(f"{path}:{line}: this is not valid JSON ({problem}). Correct the line.") from None
-    except ValueError as error:
-        raise InputError(f"{path}:{line}: a number cannot be read ({error}). Put it in quotes.") from None
-
-
-def _read_table(path: Path, known_columns: Collection[str]) -> Iterator[tuple[str, Any]]:
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    with open_text(path) as file:
-        lines = _lines(file, path)
-        header_line, delimiter, names = _find_header(lines, path, known_columns)
-        table = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-        while True:
-            origin = f"{path}:{header_line + table.line_num + 1}"
-            try:
-                cells = [cell.strip() for cell in next(table)]
-            except StopIteration:
-                return
-            except csv.Error as error:
-                raise InputError(f"{origin}: the quotes of this row are broken ({error}). Correct them.") from None
-            if any(cell for name, cell in itertools.zip_longest(names, cells) if name is None):
-                raise InputError(f"{origin}: more cells than the header has. Quote text that holds '{delimiter}'.")
-            if any(cells) and list(map(column_name, cells)) != names:  # Joined files repeat their header.
-                yield origin, {name: cell or None for name, cell in itertools.zip_longest(names, cells) if name}
-
-
-def _find_header(lines: Iterator[str], path: Path, known_columns: Collection[str]) -> tuple[int, str, list[str]]:
-    for number, line in enumerate(itertools.islice(lines, _LINES_ABOVE_HEADER), start=1):
-        for delimiter in _DELIMITERS:
-            names = [column_name(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-            if any(name in known_columns for name in names):
-                if len(names) == 1 and _extension(path) == ".tsv":
-                    delimiter = "\t"
-                if repeated := [name for name in names if name and names.count(name) > 1]:
-                    raise InputError(f"{path}:{number}: two columns are called '{repeated[0]}'. Rename one.")
-                return number, delimiter, names
-    raise InputError(f"{path} has no header that we recognise. Name a column one of: {', '.join(known_columns)}.")
-
-
-def _read_parquet(path: Path, _: Collection[str]) -> Iterator[tuple[str, Any]]:
+def _read_parquet(path: Path, _: Collection[str]) -> Reading:
     import pyarrow
     import pyarrow.parquet
 
@@ -208,7 +114,7 @@ def _read_parquet(path: Path, _: Collection[str]) -> Iterator[tuple[str, Any]]:
         raise InputError(f"{path} is not a whole Parquet file ({first_line(error)}). Write it again.") from None
 
 
-def _read_dataset(source: Source, split: str) -> Iterator[Record]:
+def _open_dataset(source: Source, split: str) -> Any:
     import datasets
 
     progress.phase("download", source.path)
@@ -224,16 +130,20 @@ def _read_dataset(source: Source, split: str) -> Iterator[Record]:
             f"{' '.join(str(error).split())[:500]} Check its path, subset and split."
         ) from None
     progress.phase("read")
-    for number, fields in enumerate(rows, start=1):
-        progress.tick()
-        yield _checked(f"{source.path} {split} row {number}", fields)
+    return rows
 
 
-_READERS: dict[str, Callable[[Path, Collection[str]], Iterator[tuple[str, Any]]]] = {
-    ".jsonl": _read_json,
-    ".ndjson": _read_json,
-    ".json": _read_json,
-    ".csv": _read_table,
-    ".tsv": _read_table,
+def _read_dataset(source: Source, split: str) -> Reading:
+    for number, fields in enumerate(_open_dataset(source, split), start=1):
+        yield f"{source.path} {split} row {number}", fields
+
+
+_READERS: dict[str, Callable[[Path, Collection[str]], Reading]] = {
+    ".jsonl": read_json_file,
+    ".ndjson": read_json_file,
+    ".json": read_json_file,
+    ".csv": read_table,
+    ".tsv": read_table,
+    ".xlsx": read_workbook,
     ".parquet": _read_parquet,
 }

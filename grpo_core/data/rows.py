@@ -1,8 +1,9 @@
 """Prepared rows, and the order in which training takes them."""
 
+import itertools
 import json
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -70,6 +71,12 @@ class RowOrder:
     def of_step(self, step: int) -> list[int]:
         positions = range((step - 1) * self._prompts_per_step, step * self._prompts_per_step)
         return [self._row_at(position) for position in positions]
+
+    def spares(self, step: int, attempt: int, taken: Collection[int], count: int) -> list[int]:
+        """Draw rows beside the epoch's order, so that no later step depends on how many this one needed."""
+        random = np.random.default_rng(derive_seed(self._seed, "spare", step, attempt))
+        drawn = random.choice(self._row_count, min(count + len(taken), self._row_count), replace=False).tolist()
+        return list(itertools.islice(itertools.cycle(sorted(drawn, key=taken.__contains__)), count))
 
     def _row_at(self, position: int) -> int:
         epoch, index = divmod(position, self._row_count)

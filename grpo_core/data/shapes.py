@@ -2,10 +2,11 @@
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_core.data.readers import Record, SpelledFloat, column_name
+from grpo_core.data.records import Record, SpelledFloat, column_name
 from grpo_core.data.rows import Message
 from grpo_core.errors import InputError
 
@@ -26,8 +27,11 @@ class Example:
     columns: dict[str, Any]  # The rest of the row, with the reference answer as `solution`.
 
 
-def to_example(record: Record, *, needs_prompt: bool = True) -> Example:
+def to_example(record: Record, *, needs_prompt: bool = True, columns: Mapping[str, str] = {}) -> Example:
+    """`columns` gives the row's own name for each of ours."""
     fields = {column_name(key) if column_name(key) in _RECOGNISED else key: v for key, v in record.fields.items()}
+    if columns:
+        fields = _renamed(fields, columns)
     try:
         messages = _messages(fields)
     except ValueError as error:
@@ -40,10 +44,33 @@ def to_example(record: Record, *, needs_prompt: bool = True) -> Example:
             f"{record.origin}: this row has no prompt; its columns are {', '.join(map(str, fields))[:300]}. "
             f"Fill in one of: {', '.join(PROMPT_COLUMNS)}."
         )
-    columns = {key: value for key, value in fields.items() if key not in (*_CONVERSATION_COLUMNS, "solution")}
-    if (solution := _solution(fields, last_reply)) is not None:
-        columns = {"solution": solution} | columns
-    return Example(record.origin, messages, columns)
+    rest = {key: value for key, value in fields.items() if key not in (*_CONVERSATION_COLUMNS, "solution")}
+    is_mapped = "solution" in columns and "solution" in fields  # Then no other column stands in for an empty one.
+    if (solution := _solution(fields, last_reply)) is not None and (not is_mapped or _is_filled(fields["solution"])):
+        rest = {"solution": solution} | rest
+    return Example(record.origin, messages, rest)
+
+
+def find_column(fields: Any, name: str) -> list[Any]:
+    """Return the value in a list, or an empty one. Case and spaces do not count, and a dot leads into an object."""
+    if not isinstance(fields, dict):
+        return []
+    if name in fields:
+        return [fields[name]]
+    values = [value for key, value in fields.items() if column_name(key) == column_name(name)]
+    if not values and "." in name:
+        outer, _, inner = name.partition(".")
+        values = [value for part in find_column(fields, outer) for value in find_column(part, inner)]
+    return values[:1]
+
+
+def _renamed(fields: dict[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
+    found = {ours: value for ours, theirs in columns.items() for value in find_column(fields, theirs)}
+    # A column that has been given another meaning, such as the answer's, must not go on to make the prompt.
+    gone = {column_name(columns[ours]) for ours in found} & {*PROMPT_COLUMNS, "system", "history"}
+    if ranks := [PROMPT_COLUMNS.index(ours) for ours in found if ours in PROMPT_COLUMNS]:
+        gone.update(PROMPT_COLUMNS[: min(ranks)])
+    return {key: value for key, value in fields.items() if key not in gone} | found
 
 
 def _is_filled(value: Any) -> bool:

@@ -17,7 +17,8 @@ from grpo_core.run_folder import RunFolder
 # These leave every past and future update as it is, or only say how far to go. Data and a model folder are
 # compared by content, so they may move.
 _FREE_TO_CHANGE = (
-    "model", "data.train", "data.eval", "train.steps", "train.epochs", "train.dtype", "train.attention",
+    "model", "data.train", "data.eval", "data.columns", "data.bad_rows",
+    "train.steps", "train.epochs", "train.dtype", "train.attention",
     "train.micro_batch_tokens", "train.gradient_checkpointing", "train.save_every", "train.keep_checkpoints",
     "rollout.engine", "rollout.max_batch", "rollout.urls", "rollout.tensor_parallel", "rollout.window",
     "rollout.gpu_memory", "rollout.sleep_level", "rollout.offload_model", "rollout.offload_optimizer", "rollout.sync",
@@ -111,7 +112,7 @@ def _meaning(config: Config) -> dict[str, Any]:
         for key, value in config.flat().items()
         if not any(key == free or key.startswith(f"{free}.") for free in _FREE_TO_CHANGE)
     }
-    meaning["rewards"] = [reward | {"use": Path(reward["use"]).name} for reward in meaning["rewards"]]
+    meaning["rewards"] = [reward | {"use": Path(reward["use"]).name, "trial": None} for reward in meaning["rewards"]]
     return meaning
 
 

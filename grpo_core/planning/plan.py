@@ -73,6 +73,7 @@ class Plan(BaseModel):
     may_use_nccl: bool = False
     gate_rows: int | None = None  # Distinct prompts.
     selection_rows: int = 0
+    given_messages: list[str] = []  # Rewards that the trial found to want TRL's lists.
 
     @classmethod
     def read(cls, run: RunFolder) -> "Plan":

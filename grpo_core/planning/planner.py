@@ -4,19 +4,22 @@ import importlib.util
 import math
 import shutil
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 import yaml
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from grpo_core import progress
 from grpo_core.config import Config
 from grpo_core.config.settings import DtypeName, EngineName
 from grpo_core.config.zero_file import ZeroFile
+from grpo_core.data.cache import RowCache, content_key
 from grpo_core.data.held_out import HeldOut
 from grpo_core.data.prepare import DataSummary, Preparation
+from grpo_core.data.rows import RowFile
 from grpo_core.errors import InputError
 from grpo_core.files import publish, write_json, write_text
 from grpo_core.planning import engines
@@ -27,16 +30,21 @@ from grpo_core.planning.plan import GIB, Gpu, MemoryEstimate, ModelShape, ModelS
 from grpo_core.policy.lora import add_adapter
 from grpo_core.policy.models import open_config, open_tokenizer, skeleton
 from grpo_core.policy.packable import why_not_packable
-from grpo_core.rewards.loading import check_columns_exist, columns_for_every_row, load_rewards
+from grpo_core.rewards.loading import Reward, check_columns_exist, check_row, columns_for_every_row, load_rewards
+from grpo_core.rewards.scoring import TrainerState
+from grpo_core.rewards.trial import Trial
 from grpo_core.run_folder import RunFolder
 
 _NOMINAL_GPU_BYTES = 80 * 10**9
 
 
-def prepare_run(run: RunFolder, config: Config, model: ModelSource, *, will_train: bool = True) -> Plan:
+def prepare_run(
+    run: RunFolder, config: Config, model: ModelSource, *, will_train: bool = True, cache: Path | None = None
+) -> Plan:
     """Plan, prepare the rows, and store both. If the plan is refused, the run folder stays as it was."""
     pinned, draft = pinned_plan(run), run.scratch / "rows"
-    plan = make_plan(config, model, draft, pinned.dtype if pinned else None, pinned.engine if pinned else None)
+    dtype, engine = (pinned.dtype, pinned.engine) if pinned else (None, None)
+    plan = make_plan(config, model, draft, dtype, engine, cache=cache)
     if pinned:
         check_same_plan(run, pinned, plan)
     if plan.gpus and len(plan.gpus) < config.parallel.processes:
@@ -61,6 +69,8 @@ def make_plan(
     rows_folder: Path,
     pinned_dtype: DtypeName | None = None,
     pinned_engine: EngineName | None = None,
+    *,
+    cache: Path | None = None,
 ) -> Plan:
     """What only this machine lacks is a note here, not an error: a plan is often made for another machine."""
     progress.phase("download", model.name)
@@ -72,9 +82,8 @@ def make_plan(
     engine = engines.choose_engine(config, shape, on_gpu=bool(gpus), pinned=pinned_engine)
     engines.check_engine(config, engine, shape)
 
-    rewards = load_rewards(config.rewards)
-    preparation = Preparation(config.data, tokenizer, columns_for_every_row(rewards), config.evaluation.sets)
-    data = preparation.write(rows_folder)
+    rewards = load_rewards(config.rewards, config)
+    data = _prepare_rows(config, tokenizer, rewards, rows_folder, cache)
     check_columns_exist(rewards, data.columns, config.data.train[0].path)
     if data.largest_token_id >= shape.vocabulary:
         raise InputError(
@@ -91,6 +100,9 @@ def make_plan(
     memory = workload.estimate()
     steps = train.steps or math.ceil(Fraction(str(train.epochs)) * data.train_rows / train.prompts_per_step)
     held_out = HeldOut(rows_folder, config, steps)
+    encode = partial(tokenizer.encode, add_special_tokens=False)
+    trial = Trial(data.columns, encode, TrainerState(0, steps), rollout.group_size)
+    trial.run(rewards, RowFile(rows_folder, "trial"))
     plan = Plan(
         config=config,
         model=model,
@@ -106,7 +118,8 @@ def make_plan(
         packed=not not_packable,
         gradient_checkpointing=recompute,
         memory=memory,
-        notes=_notes(config, engine, data, not_packable) + _memory_notes(workload, memory, gpus),
+        given_messages=trial.given_messages,
+        notes=trial.notes + _notes(config, engine, data, not_packable) + _memory_notes(workload, memory, gpus),
         gate_rows=held_out.gate_prompts,
         selection_rows=held_out.selection_count,
     )
@@ -134,6 +147,19 @@ def plan_server(config: Config, model: ModelSource) -> tuple[dict[str, Any], lis
     if 0 < len(gpus) < (size := config.rollout.tensor_parallel):
         raise InputError(f"rollout.tensor_parallel is {size}, and {len(gpus)} GPUs are visible. Lower it.")
     return engines.vllm_arguments(config, model, shape, _dtype(config, None), gpus, colocated=False), gpus
+
+
+def _prepare_rows(
+    config: Config, tokenizer: PreTrainedTokenizerBase, rewards: list[Reward], folder: Path, cache: Path | None
+) -> DataSummary:
+    kinds = sorted({"data_source", *(column for reward in rewards for column in reward.settings.when)})
+    preparation = Preparation(
+        config.data, tokenizer, sets=config.evaluation.sets, check=partial(check_row, rewards), kinds=kinds
+    )
+    if cache is None:
+        return preparation.write(folder)
+    demands = [(reward.settings.when, columns_for_every_row([reward])) for reward in rewards]
+    return RowCache(cache).prepare(preparation, folder, partial(content_key, config, tokenizer, demands))
 
 
 def _dtype(config: Config, pinned: DtypeName | None) -> DtypeName:
@@ -200,9 +226,6 @@ def _missing_software(plan: Plan) -> str | None:
         return f"train.attention {config.train.attention} needs a GPU and bfloat16. Set it to auto."
     if config.train.attention == "flash" and importlib.util.find_spec("flash_attn") is None:
         return "train.attention flash needs flash-attn. Install the extra: pip install '.[flash-attn]'"
-    for name in config.log_to:
-        if importlib.util.find_spec(name) is None:
-            return f"log_to needs {name}. Install the extra: pip install '.[{name}]'"
     return engines.missing_for_engine(plan)
 
 
@@ -221,6 +244,9 @@ def _notes(config: Config, engine: EngineName, data: DataSummary, not_packable: 
         notes.append(f"There are only {data.train_rows} training rows, so each step repeats some.")
     if (rows := min(data.eval_rows, config.evaluation.max_rows or data.eval_rows)) < config.gate.min_rows:
         notes.append(f"With {rows} held-out rows, fewer than gate.min_rows, no model can be promoted.")
+    for name in config.log_to:
+        if importlib.util.find_spec(name) is None:
+            notes.append(f"{name} is not installed, so it gets no metrics. Install the extra: pip install '.[{name}]'")
     if config.parallel.deepspeed and (ignored := ZeroFile.read(Path(config.parallel.deepspeed)).ignored):
         notes.append(f"Of {config.parallel.deepspeed} only zero_optimization is used, not: {', '.join(ignored)}.")
     return notes

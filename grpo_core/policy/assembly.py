@@ -53,7 +53,7 @@ def assemble(
     if lora:
         adapter = load_adapter(model, checkpoint) if checkpoint else add_adapter(model, lora, config.seed)
         adapter.peft_config["default"].revision = start.revision
-    policy = Policy(model, config.rollout.temperature, compute, world)
+    policy = Policy(model, config.rollout.temperature, compute, world, with_entropy=config.train.entropy_bonus > 0)
     if recompute:
         # The newer kind compares tensors' shapes between its two passes, and ZeRO-3 has emptied the frozen ones.
         policy.recompute_layers(reentrant=config.parallel.sharding == "zero3")

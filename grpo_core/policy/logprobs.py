@@ -25,13 +25,15 @@ _VOCABULARY_CHUNK = {"cpu": 2048, "cuda": 8192}
 class Policy(nn.Module):
     """The model stays in evaluation mode: with dropout, the trained policy would not be the one that sampled."""
 
-    def __init__(self, model: PreTrainedModel, temperature: float, compute: Compute, world: World) -> None:
+    def __init__(
+        self, model: PreTrainedModel, temperature: float, compute: Compute, world: World, *, with_entropy: bool = False
+    ) -> None:
         super().__init__()
         self.model = use_attention(model, packed=compute.backend is not None).eval()
-        self.head = _Head(model, temperature) if compute.backend else None
+        self.head = _Head(model, temperature, with_entropy) if compute.backend else None
         self.compute, self._temperature, self._world = compute, temperature, world
         self._layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
-        self._recompute = False
+        self._recompute, self._with_entropy = False, with_entropy
         for layer in self._layers:
             layer.register_forward_hook(_report_progress)
 
@@ -47,12 +49,15 @@ class Policy(nn.Module):
                     setattr(layer, name, 0.0)
 
     def forward(self, batch: MicroBatch) -> Tensor:
-        """Return `[completion tokens]` in float32, sample after sample, whole on every rank of a sequence group."""
+        """Return `[completion tokens]` in float32, sample after sample, whole on every rank of a sequence group.
+
+        `with_entropy` makes it `[2, completion tokens]`, with the entropy at each token in the second row.
+        """
         self._set_layers_training(self._recompute and torch.is_grad_enabled())
         with self.compute.autocast():
-            logprobs = self._packed(batch, self.compute.backend) if self.compute.backend else self._plain(batch)
+            rows = self._packed(batch, self.compute.backend) if self.compute.backend else self._plain(batch)
         self._set_layers_training(False)
-        return logprobs
+        return torch.stack(rows) if self._with_entropy else rows[0]
 
     def _set_layers_training(self, training: bool) -> None:
         for layer in self._layers:
@@ -61,7 +66,7 @@ class Policy(nn.Module):
     def _tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.compute.device)
 
-    def _packed(self, batch: MicroBatch, backend: Backend) -> Tensor:
+    def _packed(self, batch: MicroBatch, backend: Backend) -> list[Tensor]:
         assert self.head is not None
         world = self._world
         sequence = pack(batch, multiple_of=world.sequence_size)
@@ -77,10 +82,10 @@ class Policy(nn.Module):
         first, last = (bisect.bisect_left(sequence.predictors, place) for place in (start, stop))
         # A share with no completion token scores a stand-in, so that its backward pass still meets its peers'.
         places = self._tensor(sequence.predictors[first:last] or [start]) - start
-        logprobs = self.head(hidden[places], self._tensor(sequence.targets[first:last] or [0]))
-        return join_shares(logprobs[: last - first], first, len(sequence.targets), world)
+        rows = self.head(hidden[places], self._tensor(sequence.targets[first:last] or [0]))
+        return [join_shares(row[: last - first], first, len(sequence.targets), world) for row in rows]
 
-    def _plain(self, batch: MicroBatch) -> Tensor:
+    def _plain(self, batch: MicroBatch) -> list[Tensor]:
         rows = [self._tensor([*sample.prompt_ids, *sample.completion.token_ids[:-1]]) for sample in batch]
         token_ids = pad_sequence(rows, batch_first=True)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
@@ -89,28 +94,31 @@ class Policy(nn.Module):
             token_ids, attention_mask=mask, use_cache=False, **last_logits_only(self.model, needed)
         ).logits
         skipped = token_ids.shape[1] - logits.shape[1]
-        logprobs = []
+        logprobs, entropies = [], []
         for sample, row, row_logits in zip(batch, rows, logits.unbind(), strict=True):
             own = row_logits[len(sample.prompt_ids) - 1 - skipped : len(row) - skipped].float() / self._temperature
             logprobs.append(
                 -nn.functional.cross_entropy(own, self._tensor(sample.completion.token_ids), reduction="none")
             )
-        return torch.cat(logprobs)
+            if self._with_entropy:
+                entropies.append(torch.distributions.Categorical(logits=own, validate_args=False).entropy())
+        return [torch.cat(values) for values in (logprobs, entropies) if values]
 
 
 class _Head(nn.Module):
     """The output layer, a chunk of logits at a time. It owns the weight, so that ZeRO-3 gathers it for one call."""
 
-    def __init__(self, model: PreTrainedModel, temperature: float) -> None:
+    def __init__(self, model: PreTrainedModel, temperature: float, with_entropy: bool) -> None:
         super().__init__()
+        self._extras = ("entropy",) if with_entropy else ()
         self.weight, self.bias = model.lm_head.weight, model.lm_head.bias
         self._temperature, self._softcap = temperature, getattr(model.config, "final_logit_softcapping", None)
 
-    def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         chunk = min(_VOCABULARY_CHUNK[hidden.device.type], len(self.weight))
         return ChunkedLogProbFunction.apply(
-            hidden, self.weight, self.bias, targets, self._temperature, chunk, self._softcap, 1.0, ()
-        )[0]
+            hidden, self.weight, self.bias, targets, self._temperature, chunk, self._softcap, 1.0, self._extras
+        )[: 1 + len(self._extras)]
 
 
 def _report_progress(layer: nn.Module, arguments: Any, output: Any) -> None:

@@ -6,17 +6,24 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any, cast
+from typing import Any
+
+from pydantic import ValidationError, validate_call
 
 from grpo_core import progress
-from grpo_core.config import RewardSettings
+from grpo_core.config import Config, RewardSettings
+from grpo_core.data.prepare import check_columns
+from grpo_core.data.rows import Row
 from grpo_core.errors import InputError, first_line, suggestion
-from grpo_core.rewards.builtin import BUILT_IN
+from grpo_core.rewards import swift_plugins
+from grpo_core.rewards.builtin import BUILT_IN, MADE_FROM_OPTIONS
+from grpo_core.rewards.foreign import from_verl, with_trl_loggers
 
-ALWAYS_PASSED = ("completions", "prompts", "messages", "completion_ids", "trainer_state")
+ALWAYS_PASSED = ("completions", "prompts", "messages", "completion_ids", "is_truncated", "trainer_state")
 
 
 @dataclass(frozen=True)
@@ -32,8 +39,15 @@ class Reward:
     def __call__(self, arguments: dict[str, Any]) -> Any:
         return self.function(**{k: v for k, v in arguments.items() if self.takes_any_keyword or k in self.keywords})
 
+    def applies_to(self, row: Row) -> bool:
+        return all(str(row.columns.get(column)) in values for column, values in self.settings.when.items())
 
-def load_rewards(all_settings: Sequence[RewardSettings]) -> list[Reward]:
+    def with_messages(self) -> "Reward":
+        return replace(self, settings=self.settings.model_copy(update={"format": "messages"}))
+
+
+def load_rewards(all_settings: Sequence[RewardSettings], config: Config | None = None) -> list[Reward]:
+    """Some rewards take the longest completion, or the tokenizer, from `config`."""
     modules: dict[Path, ModuleType] = {}
     rewards: list[Reward] = []
     for settings in all_settings:
@@ -42,14 +56,11 @@ def load_rewards(all_settings: Sequence[RewardSettings]) -> list[Reward]:
             progress.phase("load", f"the reward file {file}")
             path = Path(file)
             modules[path] = modules.get(path) or _import(path)
-            function, code_hash = _function_in(modules[path], name, path), _hash_of(path)
-        elif name in BUILT_IN:
-            function, code_hash = BUILT_IN[name], None
-            settings = settings.model_copy(update={"format": "text"})
+            function, code_hash = _function_in(modules[path], name, settings.options, config), _hash_of(path)
         else:
-            raise InputError(
-                f"rewards: '{name}' is not a built-in. {suggestion(name, BUILT_IN)} Yours is FILE.py:NAME."
-            )
+            function, code_hash = _built_in(name, settings.options, config), None
+            settings = settings.model_copy(update={"format": "text"})
+        name = settings.name or name
         if any(reward.name == name for reward in rewards):
             name = f"{name}_{len(rewards) + 1}"
         rewards.append(Reward(name, function, settings, *_keywords(function, name), code_hash))
@@ -61,14 +72,39 @@ def columns_for_every_row(rewards: Sequence[Reward]) -> dict[str, str]:
     return {column: reward.name for reward in rewards if reward.code_hash is None for column in reward.needs}
 
 
+def check_row(rewards: Sequence[Reward], row: Row) -> None:
+    if not (own := [reward for reward in rewards if reward.applies_to(row)]):
+        values = {column: row.columns.get(column) for reward in rewards for column in reward.settings.when}
+        raise InputError(f"{row.origin}: no reward scores a row with {str(values)[:200]}. Add it to a reward's `when`.")
+    check_columns(row, columns_for_every_row(own))
+
+
 def check_columns_exist(rewards: Sequence[Reward], columns: Collection[str], origin: str) -> None:
     for reward in rewards:
-        for column in reward.needs:
+        for column in (*reward.needs, *reward.settings.when):
             if column not in columns:
                 raise InputError(
                     f"The reward {reward.name} needs the column '{column}', and no row of {origin} has it. "
                     f"Add the column or rename the parameter. {suggestion(column, [*columns, *ALWAYS_PASSED])}"
                 )
+
+
+def _built_in(name: str, options: dict[str, Any], config: Config | None) -> Callable[..., Any]:
+    if name not in (known := [*BUILT_IN, *MADE_FROM_OPTIONS]):
+        raise InputError(f"rewards: '{name}' is not a built-in. {suggestion(name, known)} Yours is FILE.py:NAME.")
+    make = MADE_FROM_OPTIONS.get(name, lambda: BUILT_IN[name])
+    taken = inspect.signature(make).parameters
+    if unknown := [key for key in options if key not in taken]:
+        advice = suggestion(unknown[0], taken) if taken else "Remove it."
+        raise InputError(f"rewards: {name} has no option '{unknown[0]}'. {advice}")
+    defaults = {"max_len": config.rollout.max_new_tokens} if config and "max_len" in taken else {}
+    try:
+        return validate_call(make)(**defaults | options)
+    except ValidationError as error:
+        problem = f"{error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}"
+    except Exception as error:
+        problem = first_line(error)
+    raise InputError(f"rewards: the options of {name} cannot be used ({problem}). Correct its `options`.")
 
 
 def _hash_of(path: Path) -> str:
@@ -87,23 +123,35 @@ def _import(path: Path) -> ModuleType:
         # From the source itself: cached bytecode misses an edit of the same size within the same second.
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "swift" and swift_plugins.stand_in_for_swift():
+            return _import(path)
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f"{path}:{lines[-1]}" if lines else path
         raise InputError(f"{where}: the reward file cannot be imported ({first_line(error)}). Correct it.") from None
     return module
 
 
-def _function_in(module: ModuleType, name: str, path: Path) -> Callable[..., Any]:
-    function = getattr(module, name, None)
+def _function_in(module: ModuleType, name: str, options: dict[str, Any], config: Config | None) -> Callable[..., Any]:
+    path = module.__file__
+    function: Any = swift_plugins.registered(name, module) or getattr(module, name, None)
     if not callable(function):
         defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        defined += swift_plugins.names()
         raise InputError(f"{path} has no function '{name}'. {suggestion(name, defined) if defined else 'Define it.'}")
-    if inspect.isclass(function):
-        try:
-            return cast(Callable[..., Any], function())
-        except Exception as error:
-            raise InputError(f"{path}: {name}() failed ({first_line(error)}). Name an instance instead.") from None
-    return function
+    try:
+        if swift_plugins.is_plugin(function):
+            return swift_plugins.as_reward(function, options, config)
+        function = function(**options) if inspect.isclass(function) else partial(function, **options)
+    except Exception as error:
+        raise InputError(
+            f"{path}: {name}() failed ({first_line(error)}). Give it `options`, or name an instance instead."
+        ) from None
+    keywords, takes_any, needs = _keywords(function, name)
+    if isinstance(function, partial) and not takes_any and (unknown := options.keys() - keywords):
+        raise InputError(f"{path}: {name} has no parameter '{min(unknown)}'. Correct the reward's `options`.")
+    if "solution_str" in keywords and "completions" not in keywords:
+        return from_verl(function, None if takes_any else keywords)
+    return with_trl_loggers(function, needs)
 
 
 def _keywords(function: Callable[..., Any], name: str) -> tuple[frozenset[str], bool, tuple[str, ...]]:

@@ -39,6 +39,7 @@ class Answers:
     texts: list[str]
     token_ids: list[list[int]]
     seed: int = 0  # For Python's and NumPy's global generators, so that a reward that draws from them repeats.
+    truncated: Sequence[bool] = ()
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class Scorer:
         return [self._finish(group, group_replies) for group, group_replies in zip(groups, replies, strict=True)]
 
     def _start(self, reward: Reward, group: Answers, state: TrainerState) -> Any:
+        if not reward.applies_to(group.row):
+            return [None] * len(group.texts)
         random.seed(group.seed)
         np.random.seed(group.seed % 2**32)
         with _blamed_on(reward, group.row):
@@ -94,13 +97,18 @@ class Scorer:
             return [copy.deepcopy(value) for _ in group.texts]
 
         replies = [{"role": "assistant", "content": text} for text in group.texts]
-        return {column: for_each(row.columns.get(column)) for column in self._columns} | {
-            "completions": list(group.texts) if as_text else [[dict(reply)] for reply in replies],
-            "prompts": for_each(row.text if as_text else row.messages),
-            "messages": [[*turns, reply] for turns, reply in zip(for_each(row.messages), replies, strict=True)],
-            "completion_ids": [list(ids) for ids in group.token_ids],
-            "trainer_state": state,
-        }
+        columns = {column: for_each(row.columns.get(column)) for column in self._columns}
+        return (
+            {"is_truncated": list(group.truncated) or [False] * len(replies)}
+            | columns
+            | {
+                "completions": list(group.texts) if as_text else [[dict(reply)] for reply in replies],
+                "prompts": for_each(row.text if as_text else row.messages),
+                "messages": [[*turns, reply] for turns, reply in zip(for_each(row.messages), replies, strict=True)],
+                "completion_ids": [list(ids) for ids in group.token_ids],
+                "trainer_state": state,
+            }
+        )
 
 
 @contextmanager

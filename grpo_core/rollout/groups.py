@@ -71,7 +71,13 @@ class GroupSampler:
 def score_groups(groups: list[Group], scorer: Scorer, state: TrainerState, world: World) -> list[list[Score]]:
     progress.phase("score")
     mine = [
-        Answers(group.row, group.texts, [completion.token_ids for completion in group.completions], group.seed)
+        Answers(
+            group.row,
+            group.texts,
+            [completion.token_ids for completion in group.completions],
+            group.seed,
+            [completion.truncated for completion in group.completions],
+        )
         for group in world.share(groups)
     ]
     return world.gather(scorer.score(mine, state))

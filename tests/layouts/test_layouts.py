@@ -52,7 +52,37 @@ JOBS = {  # What is trained: an architecture, changes to it, and overrides.
     "bfloat16": ("qwen3", {}, ["train.dtype=bfloat16"]),
     "bfloat16 lora": ("qwen2", {"tie_word_embeddings": True}, ["train.dtype=bfloat16", "train.lora=true"]),
     "clipped": ("llama", {}, ["train.max_grad_norm=0.01", "train.updates_per_batch=2"]),
+    "gspo": (
+        "llama",
+        {},
+        ["train.loss=gspo", "train.updates_per_batch=2", "train.epsilon=0.01", "train.leave_one_out=true"],
+    ),
+    "cispo": (
+        "llama",
+        {},
+        [
+            "train.loss=cispo",
+            "train.updates_per_batch=2",
+            "train.epsilon_high=1.02",
+            "train.entropy_bonus=0.5",
+            "train.lora=true",
+        ],
+    ),
+    "sapo": (
+        "llama",
+        {},
+        [
+            "train.loss=sapo",
+            "train.updates_per_batch=2",
+            "train.entropy_bonus=0.5",
+            "train.scale_rewards=batch",
+            "train.mask_truncated=true",
+            "rollout.max_new_tokens=40",
+        ],
+    ),
+    "dynamic": ("llama", {}, ["train.dynamic_sampling=2", f"rewards={SUPPORT}/rewards.py:low_ids_of_odd_sums"]),
 }
+OBJECTIVES = ("gspo", "cispo", "sapo", "dynamic")
 
 
 @dataclass(frozen=True)
@@ -87,6 +117,8 @@ CASES = [
     *(Case(4, "two samples", layout) for layout in ("", "zero3", "sp2 zero2", "sp4", "sp4 zero3 recompute")),
     *(Case(2, "clipped", layout) for layout in ("sp2", "zero1", "zero2 offload", "zero3")),
     Case(2, "untied", "json"),
+    *(Case(2, job, "zero3 recompute") for job in OBJECTIVES),
+    *(Case(2, job, "sp2", "zero2") for job in OBJECTIVES),
     *(
         Case(2, "tied", now, before)
         for before, now in [("", "zero3"), ("zero3 offload", "sp2"), ("sp2", "zero2 offload"), ("zero2", "zero1")]

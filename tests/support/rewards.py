@@ -12,6 +12,10 @@ def low_ids(completion_ids):
     return [1 - sum(ids) / len(ids) / 72 for ids in completion_ids]
 
 
+def low_ids_of_odd_sums(completion_ids, solution):
+    return low_ids(completion_ids) if int(solution[0]) % 2 else constant(completion_ids)
+
+
 def constant(completions):
     return [0.1] * len(completions)
 

@@ -1,16 +1,19 @@
 """Real vLLM inside real training ranks."""
 
+import os
 import re
 
 import pytest
 
 from grpo_core.config import GuardSettings
 from grpo_core.files import read_json, read_lines
+from grpo_core.swift import import_text
 from infra.reporting import Reporter
 from infra.supervisor import Job, Supervisor
 from tests.support import tiny
 from tests.support.processes import PATIENCE, start
 from tests.support.project import ROOT, SUPPORT, Project, metrics
+from tests.test_import_swift import REPORT
 from tests.vllm import ranks
 
 pytestmark = pytest.mark.vllm
@@ -96,3 +99,18 @@ def test_the_sequence_parallel_example_runs_to_a_clean_end(project, processes):
     assert not re.search(r"(?i)teardown|destroy_process_group|leak|deprecat|traceback", text)
     of_vllm = re.compile(r"WARNING .*\.py:\d+\]|.*Warning: NUMA binding")  # What it says of running on a CPU.
     assert [line for line in text.splitlines() if "warn" in line.lower() and not of_vllm.match(line)] == []
+
+
+@pytest.mark.skipif(not REPORT.exists(), reason="the bug report is in ../shared, which is absent")
+def test_the_imported_command_of_the_bug_report_runs(project, processes, vllm_model):
+    plugin = "from swift.plugin import ORM, orms\nclass Digits(ORM):\n"
+    plugin += "    def __call__(self, completions, **_): return [sum(map(str.isdigit, c)) for c in completions]\n"
+    project.write("plugin.py", plugin + "orms['MY_REWARD'] = Digits")
+    project.write_sums(8)
+    model = vllm_model("qwen2", **QWEN2)
+    command = REPORT.read_text().replace("Qwen/Qwen2.5-7B", str(model)).replace("dataset MY_PATH", "dataset rows.jsonl")
+    project.write("job.yaml", import_text(command.replace("MY_PATH", "plugin.py")))
+    process = start("train", "job.yaml", "--run-dir=run", cwd=project.path, env=os.environ | {"WANDB_MODE": "disabled"})
+    _, errors = process.communicate(timeout=3 * PATIENCE)
+    assert (process.returncode, errors) == (0, "")
+    assert [line["grad_norm"] > 0 for line in metrics(project.run_folder())] == [True, True]

@@ -1,0 +1,64 @@
+"""The keys for what users bring: their data and their rewards."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
+
+from grpo_core.config.base import Settings, Sources
+
+# `apply_chat_template` takes these for itself.
+_NOT_FOR_TEMPLATES = ("conversation", "messages", "add_generation_prompt", "tokenize", "continue_final_message")
+
+
+def _as_texts(value: Any) -> list[str]:
+    return [str(item) for item in (value if isinstance(value, list) else [value])]
+
+
+class DataSettings(Settings):
+    train: Sources = Field(min_length=1)
+    """One source or a list. A source is a path, or a mapping of the keys below."""
+    eval: Sources = []
+    """Evaluation rows, given like `data.train`. When set, nothing is held out of the training rows."""
+    holdout: float = Field(0.1, ge=0, lt=1)
+    """The share of prompts held out for the gate. With 0 and no `data.eval`, a model is never promoted."""
+    columns: dict[str, str] = {}
+    """Our name for a column, then yours, such as `{prompt: task, solution: meta.result}`. A dot looks inside one."""
+    bad_rows: Literal["error", "skip"] = "error"
+    """Whether a row that cannot be used is refused by its line, or skipped and counted."""
+    system: str | None = None
+    """The system message, for rows that have none."""
+    chat_template: bool = True
+    """Whether prompts go through the model's chat template. A model without one always gets plain text."""
+    template_options: dict[str, JsonValue] = {}
+    """Variables for the chat template, such as `{enable_thinking: false}`."""
+    max_prompt_tokens: int = Field(512, ge=1)
+    """The longest prompt, counted after templating."""
+    overlong: Literal["drop", "truncate", "error"] = "drop"
+    """Whether a longer prompt is dropped, cut to its last tokens, or refused by its line. All are counted."""
+    shuffle: bool = True
+    """Whether each epoch has an order of its own, drawn from the seed."""
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if any(source.weight for source in self.eval):
+            raise ValueError("evaluation rows all count alike. Give data.eval's sources `rows`, and no `weight`")
+        if ours := [key for key in self.template_options if key in _NOT_FOR_TEMPLATES or key.startswith("return_")]:
+            raise ValueError(f"template_options.{ours[0]} is not a template's to set. Remove it")
+        return self
+
+
+class RewardSettings(Settings):
+    use: str = Field(min_length=1)
+    """A built-in's name, or `FILE.py:NAME`."""
+    name: str | None = Field(None, pattern=r"^\w[\w.-]{0,63}$")
+    """Its metric is `reward/NAME`. Unset: the function's name."""
+    weight: float = 1.0
+    """Its weight in the sum."""
+    format: Literal["text", "messages"] = "text"
+    """Whether `prompts` and `completions` are strings or TRL's lists. One that fails on strings is tried on lists."""
+    options: dict[str, JsonValue] = {}
+    """A built-in's options, or further keywords for your function or its class."""
+    when: dict[str, Annotated[list[str], BeforeValidator(_as_texts)]] = {}
+    """Score only rows whose columns have one of these values, such as `{data_source: [gsm8k, math]}`."""
+    trial: bool = True
+    """Whether planning tries it on a few rows."""

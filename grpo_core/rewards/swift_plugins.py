@@ -1,0 +1,148 @@
+"""ms-swift's reward plugins, of 3.6 and 4.x, without ms-swift.
+
+Where it is not installed, any `swift` module can be imported. Those hold the registry and base classes of rewards, and
+an inert stand-in for every other name, since a plugin file often defines other things too.
+"""
+
+import functools
+import inspect
+import logging
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from grpo_core.config import Config
+from grpo_core.rewards import builtin
+
+_REGISTRIES = ("swift.rewards.orm", "swift.plugin.orm", "swift.rewards", "swift.plugin")
+
+DEFAULT_ARGUMENTS = {
+    "cosine_min_len_value_wrong": -0.5,
+    "cosine_max_len_value_wrong": 0.0,
+    "cosine_min_len_value_correct": 1.0,
+    "cosine_max_len_value_correct": 0.5,
+    "repetition_n_grams": 3,
+    "repetition_max_penalty": -1.0,
+    "soft_cache_length": None,
+}
+
+
+class ORM:
+    def __init__(self, args: Any = None, **_: Any) -> None:
+        self.args = args
+
+
+class AsyncORM(ORM):
+    pass
+
+
+class MathAccuracy(ORM):
+    def __call__(self, completions: list[str], solution: list[Any], **_: Any) -> list[float]:
+        return [score or 0.0 for score in builtin.accuracy(completions, solution)]
+
+
+class Format(ORM):
+    def __call__(self, completions: list[str], **_: Any) -> Any:
+        return builtin.think_format(answer_tags=True)(completions)
+
+
+_PROVIDED: dict[str, Any] = {kind.__name__: kind for kind in (ORM, AsyncORM, MathAccuracy, Format)}
+_PROVIDED |= {"orms": {"accuracy": MathAccuracy, "format": Format}, "get_logger": lambda *_: logging.getLogger("swift")}
+
+
+class _Absent:
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise ImportError(f"{type(self).__name__} needs ms-swift itself, of which only rewards are provided here")
+
+
+class _StandIn:
+    """A finder and loader of modules."""
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] == "swift" else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(_PROVIDED, __getattr__=functools.cache(_inert))
+
+
+def _inert(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    is_registry = name.islower() and name.endswith("s")  # As rm_plugins and multi_turns are.
+    return {} if is_registry else type(name, (_Absent,), {})
+
+
+def stand_in_for_swift() -> bool:
+    """Return whether that is news."""
+    if is_news := not any(isinstance(finder, _StandIn) for finder in sys.meta_path):
+        sys.meta_path.append(_StandIn())
+    return is_news
+
+
+def _registry() -> dict[str, Any]:
+    return next((sys.modules[name].orms for name in _REGISTRIES if name in sys.modules), {})
+
+
+def names() -> list[str]:
+    return list(_registry())
+
+
+def registered(name: str, plugin: ModuleType) -> Any:
+    """A function of the file's own wins over whatever else goes by that name in the registry."""
+    own = getattr(plugin, name, None)
+    return None if callable(own) else _registry().get(name)
+
+
+def is_plugin(function: Any) -> bool:
+    kinds = getattr(function, "__mro__", ())
+    return function in _registry().values() or any(kind.__name__ in ("ORM", "AsyncORM") for kind in kinds)
+
+
+def as_reward(plugin: Any, options: dict[str, Any], config: Config | None) -> Callable[..., Any]:
+    """3.6 fills a constructor by name from the training arguments. 4.x passes them whole, as `args`."""
+    if inspect.isclass(plugin):
+        arguments = DEFAULT_ARGUMENTS | (_arguments_of(config) if config else {}) | options
+        wanted = inspect.signature(plugin).parameters
+        given = {name: arguments[name] for name in wanted if name in arguments}
+        if "args" in wanted or any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values()):
+            given["args"] = SimpleNamespace(**arguments)
+        if "tokenizer" in wanted and config:
+            from grpo_core.planning.pinning import pin_model
+            from grpo_core.policy.models import open_tokenizer
+
+            given["tokenizer"] = open_tokenizer(pin_model(config.model))
+        plugin = plugin(**given)
+    return _Call(plugin)
+
+
+def _arguments_of(config: Config) -> dict[str, Any]:
+    rollout = config.rollout
+    lengths = dict.fromkeys(["max_completion_length", "cosine_max_len", "soft_max_length"], rollout.max_new_tokens)
+    sampling = {"num_generations": rollout.group_size, "temperature": rollout.temperature}
+    return lengths | sampling | {"max_length": config.data.max_prompt_tokens, "beta": config.train.beta}
+
+
+class _Call:
+    """The completions come first, under any name. The signature tells planning which columns the plugin needs."""
+
+    _THEIRS = ("response_token_ids", "finish_reason")
+
+    def __init__(self, plugin: Callable[..., Any]) -> None:
+        self._plugin, (first, *rest) = plugin, inspect.signature(plugin).parameters.values()
+        self._first_is_any = first.kind is first.VAR_KEYWORD
+        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in (first, *rest))
+        self._names = {p.name for p in rest}
+        named = [p for p in rest if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL) and p.name not in self._THEIRS]
+        keywords = [p.replace(kind=p.KEYWORD_ONLY) for p in named]
+        self.__signature__ = inspect.Signature([*keywords, inspect.Parameter("_", inspect.Parameter.VAR_KEYWORD)])
+
+    def __call__(self, **given: Any) -> Any:
+        reasons = ["length" if is_cut else "stop" for is_cut in given["is_truncated"]]
+        given = {"response_token_ids": given["completion_ids"], "finish_reason": reasons} | given
+        first = [] if self._first_is_any else [given.pop("completions")]
+        return self._plugin(*first, **{key: v for key, v in given.items() if self._takes_any or key in self._names})

@@ -1,0 +1,182 @@
+import json
+import shlex
+import subprocess
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flows.cli import main
+from grpo_core.config import Config
+from grpo_core.errors import InputError
+from grpo_core.swift import import_text
+from grpo_core.swift.shell import find_commands
+from tests.support.project import ROOT
+
+REPORT = ROOT.parent / "shared/origin/sequence-parallel-crash.txt"
+BASE = "swift rlhf --rlhf_type grpo --model m --dataset d.jsonl --reward_funcs accuracy"
+
+
+def imported(text, version=None):
+    return Config.model_validate({"name": "x", **yaml.safe_load(import_text(text, version))})
+
+
+@pytest.mark.skipif(not REPORT.exists(), reason="the bug report is in ../shared, which is absent")
+def test_the_command_of_the_bug_report(capsys):
+    assert main(["import-swift", str(REPORT)]) == 0
+    text = capsys.readouterr().out
+    expected = {
+        "train.prompts_per_step": 4, "rollout.group_size": 8, "train.loss": "bnpo", "train.bnpo_block": 2,
+        "train.beta": 0.04, "train.kl_bias_correction": False, "train.schedule": "cosine", "train.weight_decay": 0.1,
+        "train.adam_betas": [0.9, 0.95], "train.lora": None, "rollout.top_k": 50, "rollout.top_p": 0.9,
+        "rollout.window": 1024, "rollout.engine": "vllm_colocate", "rollout.tensor_parallel": 4, "data.holdout": 0,
+        "parallel.sequence": 4, "parallel.sharding": "zero3", "parallel.offload": True, "data.overlong": "truncate",
+    }  # fmt: skip
+    assert expected.items() <= Config.model_validate({"name": "x", **yaml.safe_load(text)}).flat().items()
+    assert "window of 512 cannot hold 512 + 512 tokens" in text
+    assert "--gc_collect_after_offload" in text
+
+
+SCRIPT = """#!/bin/bash
+# It's for two machines; don't run: swift rlhf --beta 9
+set -e
+SIZE=32B; export MODEL="Qwen/Qwen2.5-${SIZE}-Instruct"
+LR=${LR:-2e-6}
+OUT=$(touch made-by-the-script; date +%F)
+COMMON=(--model "$MODEL"   # the policy
+        --max_length 300)
+echo "Here's the server"
+CUDA_VISIBLE_DEVICES=0,1 \\
+nohup swift rollout "${COMMON[@]}" --tensor_parallel_size 2 --use_async_engine false > server.log 2>&1 &
+
+if [ "$RANK" = 0 ]; then
+  SIZE=7B
+fi
+NNODES=2 NODE_RANK=$RANK \\
+NPROC_PER_NODE=4 \\
+swift rlhf ${COMMON[@]} \\
+    --rlhf_type=grpo --tuner_type lora --lora_rank 4 --target_modules q_proj v_proj \\ \x20
+    # --beta 7 \\
+    --dataset 'org/maths:easy/hard#1001' rows.jsonl#20 \\
+    --use_vllm true --vllm_server_host 10.0.0.1 --vllm_server_port 8001 \\
+    --learning_rate $LR --num_iterations 2 --max_steps 101 --beta 1 --beta 0.0 \\ # none
+    --system 'Costs $5.\\nBe "brief" # always' --columns '{"task": "query"}' --output_dir $OUT/$SIZE
+    --reward_funcs format cosine --reward_weights 0.5 2 --cosine_min_len_value_correct 3 --hub_token hf_secret | tee log
+"""
+
+
+def test_a_script_with_a_server_and_a_trainer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = imported(SCRIPT)
+    expected = {
+        "model": "Qwen/Qwen2.5-32B-Instruct", "train.learning_rate": 2e-6, "train.beta": 0, "train.steps": 51,
+        "train.prompts_per_step": 2, "train.lora.rank": 4, "train.lora.targets": ["q_proj", "v_proj"],
+        "rollout.urls": ["http://10.0.0.1:8001"], "rollout.tensor_parallel": 2, "rollout.top_k": 0,
+        "data.system": 'Costs $5.\nBe "brief" # always', "data.columns.prompt": "task", "data.max_prompt_tokens": 300,
+    }  # fmt: skip
+    assert expected.items() <= config.flat().items()
+    sources = [(source.path, source.subset, source.rows) for source in config.data.train]
+    assert sources == [("org/maths", "easy", 500), ("org/maths", "hard", 501), ("rows.jsonl", None, 20)]
+    assert (config.rewards[1].weight, config.rewards[1].options["max_value_correct"]) == (2, 3)
+    assert "hf_secret" not in import_text(SCRIPT)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", {"train.prompts_per_step": 2, "train.epochs": 3, "train.learning_rate": 1e-4, "train.lora.rank": 8}),
+        ("--train_type full", {"rollout.top_k": 50, "train.learning_rate": 1e-5, "rollout.engine": "local"}),
+        ("--tuner_type full --top_k -1 --vllm_tensor_parallel_size 2", {"rollout.top_k": 0, "rollout.top_p": 1}),
+        ("--importance_sampling_level sequence --epsilon 3e-4", {"train.loss": "gspo", "train.epsilon": 3e-4}),
+        ("--loss_type cispo", {"train.epsilon_high": 0.2}),
+        ("--dynamic_sample --overlong_filter true", {"train.dynamic_sampling": 3, "train.mask_truncated": True}),
+        ("--advantage_estimator rloo --beta 0", {"train.leave_one_out": True, "train.scale_rewards": "none"}),
+        ("--lr_scheduler_type constant --warmup_ratio 0.1", {"train.warmup_ratio": 0}),
+        ("--use_vllm true --vllm_mode server --async_generate true", {"rollout.lag": 1, "rollout.urls": []}),
+        ("--repetition_penalty 1.0 --deepspeed ds.json --enable_thinking 0", {"parallel.deepspeed": "ds.json"}),
+    ],
+)
+def test_flags(flags, expected):
+    assert expected.items() <= imported(f"{BASE} {flags}").flat().items()
+
+
+def test_a_plugin_is_found_by_the_name_that_it_registers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.py").write_text("orms['mine'] = A")
+    (tmp_path / "b.py").write_text('orms["format"] = B')
+    rewards = imported(f"{BASE} mine format --external_plugins b.py a.py").rewards
+    assert [reward.use for reward in rewards] == ["accuracy", "a.py:mine", "b.py:format"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            f"{BASE} --repetition_penalty 1.1 --sync_ref_model true --lerning_rate 1",
+            "penalty, --sync_ref_model, --lerning",
+        ),
+        (f"{BASE} --reward_model rm", "--reward_model"),
+        (f"{BASE} --tuner_type adalora --torch_dtype float16", "--tuner_type adalora, --torch_dtype float16"),
+        (f"{BASE} --steps_per_generation 32", "--steps_per_generation"),
+        (f"{BASE} --advantage_estimator rloo", "--kl_in_reward"),
+        (f"{BASE} toolbench", "--reward_funcs toolbench"),
+        (f"{BASE} --num_generations 5", "16 completions"),
+        (f"{BASE} --beta much", "--beta is 'much', and must be a number"),
+        (f"{BASE} --temperature 0", "rollout.temperature"),
+        (f"{BASE} --seed $(date +%s)", r"--seed depends on \$\(date"),
+        (f'{BASE} --logging_steps 1 "$@"', r"depends on \$@"),
+        (f"B=1\nif [ -n x ]; then\nB=2\nfi\n{BASE} --beta $B", r"--beta depends on \$B"),
+        (f"NPROC_PER_NODE=$GPUS {BASE}", r"NPROC_PER_NODE depends on \$GPUS"),
+        (f"{BASE} --system 'open", "quote that is never closed"),
+        (f"{BASE}\n{BASE} --beta 0", "lines 1 and 2 differ"),
+        (f"{BASE}\nand then\n--beta 0", "line 3 has flags"),
+        (BASE.replace("grpo", "dpo"), "only grpo"),
+        (BASE.replace("swift", "megatron"), "Megatron"),
+        ("swift sft --model m", "no `swift rlhf` command"),
+        ("A=aaaaaaaa\n" + "A=$A$A\n" * 40, "variables expand to over"),
+    ],
+)
+def test_what_we_lack_or_cannot_know_is_refused_by_name(tmp_path, capsys, text, message):
+    (tmp_path / "job.sh").write_text(text)
+    assert main(["import-swift", str(tmp_path / "job.sh")]) == 2
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    with pytest.raises(InputError, match=message):
+        import_text(text)
+
+
+WORDS = st.text("ab $'\"\\#;|&<>()`=\n{}é\u2028", min_size=1, max_size=8)
+WAYS_TO_QUOTE = [
+    shlex.quote,
+    lambda word: '"' + "".join(f"\\{c}" if c in '$`"\\' else c for c in word) + '"',
+    lambda word: "".join(shlex.quote(c) for c in word),
+]
+
+
+@given(
+    st.lists(st.tuples(WORDS, st.sampled_from(WAYS_TO_QUOTE), st.sampled_from([" ", " \\\n  ", "\t"]), st.booleans()))
+)
+def test_words_are_those_that_bash_would_pass(parts):
+    variables = "".join(f"V{index}={quote(word)}\n" for index, (word, quote, *_) in enumerate(parts))
+    words = (gap + (f'"${{V{n}}}"' if by_name else quote(word)) for n, (word, quote, gap, by_name) in enumerate(parts))
+    script = f"{variables}swift rlhf{''.join(words)} # the end\n"
+    done = subprocess.run(
+        ["bash", "-c", 'swift() { printf "%s\\0" "$@"; }\n' + script], capture_output=True, check=True
+    )
+    assert [["rlhf", *command.words] for command in find_commands(script)] == [done.stdout.decode().split("\0")[:-1]]
+
+
+@given(WORDS)
+def test_text_stays_text_in_the_config(text):
+    config = imported(f"{BASE} --system={shlex.quote('x' + text)} --report_to {shlex.quote('x' + text)}")
+    assert config.data.system == "x" + text
+
+
+@given(st.lists(st.sampled_from([*BASE.split(), *"\n'\"\\$(){}#;=", "A=(", "if [", "fi", "${A[@]}", json.dumps({})])))
+def test_any_text_is_imported_or_refused(pieces):
+    try:
+        assert "model:" in import_text(f"{BASE} {' '.join(pieces)}")
+    except InputError as error:
+        assert str(error).endswith(".")
