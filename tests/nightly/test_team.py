@@ -122,7 +122,7 @@ def test_a_killed_run_is_settled_and_an_outpaced_one_is_compared_again(job, team
     _, api, mlflow = team
 
     def begin(folder, *overrides):
-        return start("run", "job.yaml", f"--run-dir={folder}", *overrides, cwd=job.path)
+        return start("run", "job.yaml", f"--run-dir={folder}", "evaluation.temperature=1", *overrides, cwd=job.path)
 
     killed = begin("killed", "train.steps=1000000")
     wait_for(lambda: metrics(job.run_folder("killed")))
@@ -135,7 +135,7 @@ def test_a_killed_run_is_settled_and_an_outpaced_one_is_compared_again(job, team
     result = read_json(job.run_folder("killed").result)
     states = api.state(result["flow_run_id"])["type"], mlflow.get_run(result["mlflow_run_id"]).info.status
     assert states == ("CRASHED", "FAILED")
-    assert finish(begin("worse", "train.steps=1")).returncode == 0
+    assert finish(begin("worse", "train.steps=4")).returncode == 0
     hold.unlink()
     assert finish(better).returncode == 0
     worse, better = (read_json(job.run_folder(name).result) for name in ("worse", "better"))

@@ -1,0 +1,41 @@
+"""Time and memory of preparing many rows, and of doing so again: `python -m benchmarks.data_size`."""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.measure import GIB, fresh_processes, memory_bytes
+from benchmarks.workloads import MODEL
+from grpo_core.jobs import JobFolder
+
+
+def work(job: JobFolder, folder: str) -> tuple[float, int]:
+    from grpo_core.config import load_config
+    from grpo_core.planning.pinning import pin_model
+    from grpo_core.planning.planner import make_plan
+
+    config = load_config(Path(folder) / "job.yaml")
+    model, start = pin_model(config.model), time.perf_counter()
+    make_plan(config, model, job.path / "rows", cache=Path(folder) / "cache")
+    return time.perf_counter() - start, memory_bytes("VmHWM")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    print(f"{'rows':>10}{'first, s':>10}{'GiB':>6}{'again, s':>10}")
+    for count in parser.parse_args().rows:
+        with tempfile.TemporaryDirectory() as folder, fresh_processes() as (call, _):
+            with (Path(folder) / "rows.jsonl").open("w") as file:
+                for n in range(count):
+                    print(json.dumps({"prompt": f"What is {n} + {n % 97}?", "solution": n + n % 97}), file=file)
+            settings = {"model": MODEL, "data": {"train": "rows.jsonl"}, "rewards": "last_number"}
+            (Path(folder) / "job.yaml").write_text(json.dumps(settings))
+            (first, peak), (again, _) = (call("benchmarks.data_size:work", folder=folder) for _ in range(2))
+        print(f"{count:>10,}{first:>10.1f}{peak / GIB:>6.2f}{again:>10.1f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
