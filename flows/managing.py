@@ -61,6 +61,8 @@ def rollback(config: Config, options: Namespace) -> None:
 
 
 def evaluate(config: Config, options: Namespace) -> None:
+    if options.answers and not Path(options.answers).absolute().parent.is_dir():
+        raise InputError(f"--answers is {options.answers}, whose folder does not exist. Create it.")
     with redirect_stdout(sys.stderr), open_display() as display, _errand(config, grpo_home(), display) as run:
         models = [
             run.pin(_whole_model(run, name, run.folder.scratch / f"model-{number}"))

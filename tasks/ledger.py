@@ -13,7 +13,7 @@ from uuid import UUID
 from prefect import get_client, states
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.exceptions import ObjectNotFound
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from grpo_core.files import append_lines, json_line, read_lines
 from grpo_core.run_folder import RunFolder
@@ -23,10 +23,15 @@ from infra.locks import idle_run_folder
 from infra.outcome import record_outcome
 from infra.records import Result
 from tasks.report import write_report
+from tasks.store import tracking_uri, without_credentials
 from tasks.tracking import Tracker
 from tasks.webhook import announce
 
 _KILLED = "its flow was killed, or its machine went down. Retry it, or run again with the same --run-dir."
+
+
+def _mlflow_in_use() -> str:
+    return without_credentials(tracking_uri())
 
 
 class Entry(BaseModel):
@@ -34,6 +39,7 @@ class Entry(BaseModel):
     run_count: int  # Retry in the dashboard keeps the id, and raises this.
     name: str
     run_dir: Path
+    mlflow: str = Field(default_factory=_mlflow_in_use)
     status: str | None = None  # None unless the flow lived to say.
     reason: str | None = None
     is_in_mlflow: bool = False
@@ -117,6 +123,6 @@ def _settle_folder(entry: Entry, say: Callable[[str], None]) -> bool:
             say(f"The run in {folder.path} did not end by itself, and is now marked as failed.")
             if entry.status is None:
                 announce(result, say)
-        if is_in_mlflow := Tracker(folder, result, lambda _: None).close():
+        if is_in_mlflow := entry.mlflow == _mlflow_in_use() and Tracker(folder, result, lambda _: None).close():
             entry.amend(is_in_mlflow=True)
         return is_in_mlflow

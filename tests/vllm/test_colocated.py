@@ -110,7 +110,8 @@ def test_the_imported_command_of_the_bug_report_runs(project, processes, vllm_mo
     model = vllm_model("qwen2", **QWEN2)
     command = REPORT.read_text().replace("Qwen/Qwen2.5-7B", str(model)).replace("dataset MY_PATH", "dataset rows.jsonl")
     project.write("job.yaml", import_text(command.replace("MY_PATH", "plugin.py")))
-    process = start("train", "job.yaml", "--run-dir=run", cwd=project.path, env=os.environ | {"WANDB_MODE": "disabled"})
+    offline = os.environ | {"WANDB_MODE": "disabled"}
+    process = start("train", "job.yaml", "--run-dir=run", "rollout.max_new_tokens=8", cwd=project.path, env=offline)
     _, errors = process.communicate(timeout=3 * PATIENCE)
     assert (process.returncode, errors) == (0, "")
     assert [line["grad_norm"] > 0 for line in metrics(project.run_folder())] == [True, True]
