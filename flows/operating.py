@@ -23,6 +23,7 @@ def up(config: Config, options: Namespace) -> None:
     settings = config.deployment
     (grpo_home() / "locks").mkdir(parents=True, exist_ok=True)
     os.environ["GRPO_HOME"] = str(grpo_home())
+    services.shorten_prefects_retries()
     with stop_request.listening(), ExitStack() as stack:
         lock = stack.enter_context(closing(Lock(grpo_home() / "locks" / "up")))
         servers = []

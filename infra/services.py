@@ -23,6 +23,11 @@ from infra.signals import stop_request
 _START_SECONDS = 300
 
 
+def shorten_prefects_retries() -> None:
+    """By default a flow that ends during an outage lingers for five minutes. The ledger tells Prefect later."""
+    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "3")
+
+
 class LocalServer:
     def __init__(self, name: str, url: str, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
         self.name, self.url, self.log = name, url, log
@@ -53,6 +58,7 @@ class LocalServer:
 @contextmanager
 def prefect_api() -> Iterator[Callable[[], None]]:
     """Point this process at a Prefect API. Call what is yielded to wait for it, after other slow start-up work."""
+    shorten_prefects_retries()
     if os.environ.get("PREFECT_API_URL"):
         yield lambda: None
         return

@@ -25,6 +25,7 @@ def connect() -> "MlflowClient":
     # By default one call to a server that is down blocks for four minutes.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+    os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # It would print any password in the address.
     from mlflow import MlflowClient
 
     with alone_in_creating("mlflow"):

@@ -147,7 +147,7 @@ def test_what_we_lack_or_cannot_know_is_refused_by_name(tmp_path, capsys, text, 
         import_text(text)
 
 
-WORDS = st.text("ab $'\"\\#;|&<>()`=\n{}é\u2028", min_size=1, max_size=8)
+WORDS = st.text("ab $'\"\\#;|&<>()`=\n{}é\u2028\x85", min_size=1, max_size=8)
 WAYS_TO_QUOTE = [
     shlex.quote,
     lambda word: '"' + "".join(f"\\{c}" if c in '$`"\\' else c for c in word) + '"',

@@ -188,8 +188,9 @@ def test_prepared_rows_are_reused_by_content(project, monkeypatch):
         for path in cache.glob("*/train.jsonl"):
             damage(path)
         assert [is_prepared_anew(), is_prepared_anew()] == [True, False]
-    project.write_rows([{"prompt": "no answer"}])
+    project.write_rows([{"prompt": "a", "solution": 1}, {"prompt": "no answer"}])
     assert is_prepared_anew()
     with pytest.raises(InputError, match="needs the column 'solution'"):
-        is_prepared_anew("rewards=last_number")
+        config = project.config("model=model", "rewards=last_number")
+        make_plan(config, pin_model(config.model), project.path / "cached", cache=cache)
     assert len(list(cache.iterdir())) == 4
