@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import subprocess
 
@@ -63,6 +64,11 @@ swift rlhf ${COMMON[@]} \\
     --learning_rate $LR --num_iterations 2 --max_steps 101 --beta 1 --beta 0.0 \\ # none
     --system 'Costs $5.\\nBe "brief" # always' --columns '{"task": "query"}' --output_dir $OUT/$SIZE
     --reward_funcs format cosine --reward_weights 0.5 2 --cosine_min_len_value_correct 3 --hub_token hf_secret | tee log
+I ran swift rlhf twice, and it's fine.
+evaluate.sh \\
+    --beta 3
+swift export
+    --merge_lora true
 """
 
 
@@ -90,6 +96,8 @@ def test_a_script_with_a_server_and_a_trainer(tmp_path, monkeypatch):
         ("--train_type full", {"rollout.top_k": 50, "train.learning_rate": 1e-5, "rollout.engine": "local"}),
         ("--tuner_type full --top_k -1 --vllm_tensor_parallel_size 2", {"rollout.top_k": 0, "rollout.top_p": 1}),
         ("--importance_sampling_level sequence --epsilon 3e-4", {"train.loss": "gspo", "train.epsilon": 3e-4}),
+        ("--seed $((2 * (3 + 4))) --save_steps $(expr 17 / 2 \\* 3)", {"seed": 14, "train.save_every": 24}),
+        ("--use_vllm true --vllm_max_model_len 2000", {"data.max_prompt_tokens": 1488, "rollout.window": 2000}),
         ("--loss_type cispo", {"train.epsilon_high": 0.2}),
         ("--dynamic_sample --overlong_filter true", {"train.dynamic_sampling": 3, "train.mask_truncated": True}),
         ("--advantage_estimator rloo --beta 0", {"train.leave_one_out": True, "train.scale_rewards": "none"}),
@@ -134,17 +142,18 @@ def test_a_plugin_is_found_by_the_name_that_it_registers(tmp_path, monkeypatch):
         (f"{BASE}\nand then\n--beta 0", "line 3 has flags"),
         (BASE.replace("grpo", "dpo"), "only grpo"),
         (BASE.replace("swift", "megatron"), "Megatron"),
+        ("#" * 70_000, "over the limit of 65,536 characters"),
         ("swift sft --model m", "no `swift rlhf` command"),
         ("A=aaaaaaaa\n" + "A=$A$A\n" * 40, "variables expand to over"),
     ],
+    ids=lambda value: value[-30:],
 )
 def test_what_we_lack_or_cannot_know_is_refused_by_name(tmp_path, capsys, text, message):
     (tmp_path / "job.sh").write_text(text)
     assert main(["import-swift", str(tmp_path / "job.sh")]) == 2
     printed = capsys.readouterr()
     assert printed.out == ""
-    with pytest.raises(InputError, match=message):
-        import_text(text)
+    assert re.search(message, printed.err)
 
 
 WORDS = st.text("ab $'\"\\#;|&<>()`=\n{}é\u2028\x85", min_size=1, max_size=8)
@@ -161,7 +170,7 @@ WAYS_TO_QUOTE = [
 def test_words_are_those_that_bash_would_pass(parts):
     variables = "".join(f"V{index}={quote(word)}\n" for index, (word, quote, *_) in enumerate(parts))
     words = (gap + (f'"${{V{n}}}"' if by_name else quote(word)) for n, (word, quote, gap, by_name) in enumerate(parts))
-    script = f"{variables}swift rlhf{''.join(words)} # the end\n"
+    script = f"{variables}swift rlhf --all{''.join(words)} # the end\n"
     done = subprocess.run(
         ["bash", "-c", 'swift() { printf "%s\\0" "$@"; }\n' + script], capture_output=True, check=True
     )

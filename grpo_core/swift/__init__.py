@@ -16,7 +16,7 @@ from grpo_core.swift.shell import find_commands
 from grpo_core.swift.translation import Translation
 from grpo_core.text import read_small_text
 
-MAX_CHARACTERS = 1 << 20
+MAX_CHARACTERS = 1 << 16
 
 
 def import_script(path: Path, version: int | None = None) -> str:

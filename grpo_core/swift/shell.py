@@ -3,18 +3,21 @@
 shlex would do for plain words, but it cannot say whether a `$` was quoted, and it gives up at prose with an apostrophe.
 """
 
+import ast
+import operator
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from grpo_core.errors import InputError
 
 UNKNOWN = "\0"  # Stands in a word, on both sides of the source, for what only running the script would tell.
-MAX_EXPANDED_CHARACTERS = 1 << 22
+MAX_EXPANDED_CHARACTERS = 1 << 18
 
 _COMMAND = re.compile(r"(?:^|[/.])swift(?:[/.]cli[/.](rlhf|rollout|deploy)(?:\.py)?)?$")
 _WORTH_READING = re.compile(
     r"[ \t\xa0]*(?:\$ )?(?:--\w|(?:export|local|readonly|declare) |\w+\+?=|(?:\S*/)?(?:torchrun|python[\d.]*) "
-    r"|[^#\n`]*\b(?:swift|megatron)[ \t\xa0]+(?:rlhf|rollout|deploy|\\))"
+    r"|[^#\n`]*\b(?:swift|megatron)(?:[ \t\xa0]++\w+)?(?:[ \t\xa0]*+(?:\\|\"?\$)|[\s\xa0]*+--))"
 )
 _BLOCK_BEGINS = re.compile(
     r"[ \t]*(?:if\s+(?:\[|test\b|!|\(\()|case\s.*\sin[ \t]*$|(?:for|while|until)\s.*;\s*do\b|do$)", re.M
@@ -24,11 +27,13 @@ _ASSIGNMENT = re.compile(r"(\w+)(\+?)=(.*)", re.DOTALL)
 _PIECE = re.compile(
     r"""(?P<joint>\\[ \t\xa0]*(?:\n|\Z)|\\[ \t]+\#.*\n?) | (?P<space>[ \t\xa0]+) | (?P<end>\n|\Z) | '(?P<single>[^']*)'
       | "(?P<double>(?:[^"\\]|\\[\s\S])*+)" | \\(?P<escaped>.) | (?P<redirect>&?[<>]+&?) | (?P<operator>[;&|]+)
-      | (?P<variable>\$\{[^}\n]*\}|\$\((?:[^()]|\((?:[^()]|\([^()]*\))*+\))*+\)|\$[\w@*]\w*|`[^`]*`)
+      | (?P<variable>\$\{[^}\n]{0,999}+\}|\$\((?:[^()]|\((?:[^()]|\([^()]*\))*+\))*+\)|\$[\w@*]\w*|`[^`]*`)
       | (?P<bracket>[()]) | (?P<plain>[^\s\\'"$`;&|<>()]+|[^'"])""",
     re.VERBOSE,
 )
-_IN_QUOTES = re.compile(r'\\([$`"\\\n])|(\$\{[^}\n]*\}|\$\([^)]*\)+|\$[\w@*]\w*|`[^`]*`)')
+_IN_QUOTES = re.compile(r'\\([$`"\\\n])|(\$\{[^}\n]{0,999}+\}|\$\([^)]{0,999}+\)+|\$[\w@*]\w*|`[^`]*`)')
+_ARITHMETIC = re.compile(r"\$\(\((.{1,200})\)\)|\$\(expr (.{1,200})\)")
+_OPERATIONS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv}
 _VARIABLE = re.compile(r"\$\{?(\w+)(?:\[[@*]\]|:?[-=](.*))?\}|\$(\w+)", re.DOTALL)
 
 
@@ -73,9 +78,9 @@ class _Script:
 
     def _skip_line(self) -> None:
         end = self._text.find("\n", self._at) + 1 or len(self._text)
-        line, self._at = self._text[self._at : end].strip(" \t\xa0\n\\"), end
-        if line and not line.startswith("#"):
-            self._open = None
+        line, self._at = self._text[self._at : end].strip(), end
+        if line.strip("\\") and not line.startswith("#"):  # The flags that continue it are another program's.
+            self._open = Command("", self._line, [], {}) if line.endswith("\\") else None
 
     def _read_line(self) -> None:
         words: list[str] = []
@@ -121,6 +126,8 @@ class _Script:
         return _IN_QUOTES.sub(lambda match: match[1].strip("\n") if match[1] else " ".join(self._value(match[2])), text)
 
     def _value(self, source: str) -> list[str]:
+        if (arithmetic := _ARITHMETIC.fullmatch(source)) and (result := self._computed(arithmetic[1] or arithmetic[2])):
+            return [result]
         match = _VARIABLE.fullmatch(source)
         name, default = (match[1] or match[3], match[2]) if match else ("", None)
         value = self._variables.get(name) or {"HOME": ["~"], "PWD": ["."]}.get(name)
@@ -131,6 +138,24 @@ class _Script:
         if self._budget < 0:
             raise InputError(f"its variables expand to over {MAX_EXPANDED_CHARACTERS:,} characters. Write them out.")
         return value
+
+    def _computed(self, text: str) -> str | None:
+        """Scripts often divide a batch by their processes. Whole numbers and the four operations are worked out."""
+
+        def value(node: ast.expr) -> int:
+            match node:
+                case ast.Constant(int(number)):
+                    return number
+                case ast.Name(name):
+                    return int("".join(self._variables[name]))
+                case ast.BinOp(left, operation, right):
+                    return _OPERATIONS[type(operation)](value(left), value(right))
+            raise ValueError(text)
+
+        with suppress(SyntaxError, ValueError, KeyError, ArithmeticError):
+            if abs(result := value(ast.parse(re.sub(r"[${}\\]", "", text).strip(), mode="eval").body)) < 1 << 63:
+                return str(result)
+        return None
 
     def _take(self, words: list[str]) -> None:
         if words and words[0].startswith("--"):

@@ -38,8 +38,13 @@ class Translation:
         self._nodes, self._processes = flags.variable("NNODES"), flags.variable("NPROC_PER_NODE")
         self._new_tokens = flags.take("max_completion_length", count, 512)
         self._group_size = flags.take("num_generations", count, 8)
-        data = self._data()
-        rollout = self._rollout(data["max_prompt_tokens"])
+        engine = self._engine(flags)
+        if server:
+            for name in ("model", "torch_dtype", "max_length", "max_completion_length", "temperature", "seed"):
+                server.several(name)  # The trainer's hold here.
+            engine = self._engine(server)
+        data = self._data(room=(engine["window"] or 0) - self._new_tokens)
+        rollout = self._rollout(engine, data["max_prompt_tokens"])
         self.tree: Tree = {
             "model": model,
             "seed": flags.take("seed", int, 42),
@@ -62,7 +67,7 @@ class Translation:
                 self.notes += [f"No effect here, of {command}: {' '.join(idle)}"] * bool(idle)
         if self._lacking:
             raise InputError(
-                f"these would change the result, and have no counterpart here: {', '.join(self._lacking)}. "
+                f"these would change the result, and have no counterpart here: {', '.join(self._lacking[:50])}. "
                 "Check their spelling, or remove them to train without."
             )
 
@@ -78,7 +83,7 @@ class Translation:
                 return read_small_text(path, 1 << 22)
         return None
 
-    def _data(self) -> Tree:
+    def _data(self, room: int) -> Tree:
         flags = self._flags
         if not (sources := flags.several("dataset")):
             raise InputError("--dataset is missing. Add it.")
@@ -91,7 +96,7 @@ class Translation:
             )
         overlong = self._choose("truncation_strategy", "left", {"left": "truncate", "delete": "drop"})
         if not (length := flags.optional("max_length", count)):
-            length, overlong = _UNSTATED_PROMPT_TOKENS, "error"
+            length, overlong = room if room > 0 else _UNSTATED_PROMPT_TOKENS, "error"
             self.notes.append(f"There is no --max_length, so a prompt of over {length} tokens asks you for a limit.")
         thinking = flags.optional("enable_thinking", yes_or_no)
         shuffles = [flags.take(name, yes_or_no, True) for name in ("dataset_shuffle", "train_dataloader_shuffle")]
@@ -141,7 +146,7 @@ class Translation:
             for name, weight in zip(names, weights or [1.0] * len(names), strict=False)
         ]
 
-    def _rollout(self, prompt_tokens: int) -> Tree:
+    def _rollout(self, engine: Tree, prompt_tokens: int) -> Tree:
         flags, is_3 = self._flags, self._version == 3
         tree = {
             "engine": "local",
@@ -155,12 +160,8 @@ class Translation:
         urls = flags.several("vllm_server_base_url")
         urls = urls or [f"http://{host}:{ports[min(index, len(ports) - 1)]}" for index, host in enumerate(hosts)]
         is_served = self._choose("vllm_mode", "colocate", {"colocate": bool(urls), "server": True})
-        engine, colocated = self._engine(flags), self._colocated()
+        colocated = self._colocated()
         lag = flags.take("async_generate", yes_or_no, False)
-        if self._server:
-            for name in ("model", "torch_dtype", "max_length", "max_completion_length", "temperature", "seed"):
-                self._server.several(name)  # The trainer's hold here.
-            engine = self._engine(self._server)
         if not flags.take("use_vllm", yes_or_no, False):
             unused = [
                 f"--{typed}" for name, typed in flags.typed.items() if name.startswith("vllm_") or name in colocated
