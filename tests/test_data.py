@@ -64,6 +64,8 @@ FILES = {
     "packed.jsonl.gz": gzip.compress(LINES.encode()),
     "excel.csv": f"Sums for May;\n;\n{TABLE};\n".replace("\n", "\r\n").encode("cp1252"),
     "quoted.CSV": "".join(f'"{a}", "{b}"\n' for a, b in [("question", "answer"), *PROBLEMS]).encode(),
+    "pasted.csv": f"```csv\n{TABLE}```\n".encode(),
+    "summed.csv": f"{TABLE}Total;4.5\n".encode(),
     "tabs.tsv": TABLE.replace(";", "\t").encode(),
 }
 

@@ -71,7 +71,8 @@ class DeploymentSettings(Settings):
     @classmethod
     def _known_zone(cls, value: str) -> str:
         try:
-            ZoneInfo(value)
+            if value != "UTC":  # The default must not need a zone database, which slim images lack.
+                ZoneInfo(value)
         except (KeyError, ValueError, OSError):
             raise ValueError(f"'{value[:80]}' is no time zone. Name one such as UTC or Europe/Berlin") from None
         return value

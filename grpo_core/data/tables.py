@@ -20,10 +20,28 @@ MAX_WORKBOOK_BYTES = 1 << 30  # Unpacked. All of a workbook's distinct texts are
 
 _LINES_ABOVE_HEADER = 50
 _DELIMITERS = (",", "\t", ";", "|")
+_FOOTER = re.compile(r"```|(grand )?totals?:?", re.IGNORECASE)
 _FIXED_DIGITS = re.compile(r"(0+)(?:\.(0+))?")
 
 
 def read_table(path: Path, known_columns: Collection[str]) -> Reading:
+    return _without_footer(_read_text(path, known_columns))
+
+
+def _without_footer(rows: Reading) -> Reading:
+    """A spreadsheet's total, or the fence of a table that was pasted from Markdown, would pass for a prompt."""
+    last = None
+    for row in rows:
+        if last:
+            yield last
+        last = row
+    if last and isinstance(last[1], dict) and _FOOTER.fullmatch(next(filter(None, last[1].values()), "")):
+        progress.notice(f"{last[0]} is taken for the table's footer, and left out.")
+    elif last:
+        yield last
+
+
+def _read_text(path: Path, known_columns: Collection[str]) -> Reading:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with open_text(path) as file:
         lines = lines_of(file, path)
@@ -88,7 +106,7 @@ def read_workbook(path: Path, known_columns: Collection[str], sheet: str | None 
             if sum(member.file_size for member in archive.infolist()) > MAX_WORKBOOK_BYTES:
                 raise InputError(f"{path} unpacks to over {MAX_WORKBOOK_BYTES:,} bytes. Save it as CSV.")
         with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as workbook:
-            yield from _read_sheet(workbook, path, known_columns, sheet)
+            yield from _without_footer(_read_sheet(workbook, path, known_columns, sheet))
     except (InputError, OSError):
         raise
     except Exception as error:
