@@ -133,6 +133,12 @@ def test_sources_are_mixed_by_weight_or_count(project):
     assert sizes(mixed)["a"] == sizes(mixed)["b"]
 
 
+def test_a_training_row_that_is_not_taken_tonight_is_still_not_evaluated(project):
+    assert [
+        split for split, _ in prepared(project, "data.train={path: rows.jsonl, rows: 2}", "data.eval=rows.jsonl")
+    ] == ["train"] * 2
+
+
 def test_bad_rows_are_skipped_only_on_request(project, capsys):
     project.write("a.jsonl", '{"prompt": "a", "solution": 0}\n{"prompt": \n[1]\n{"prompt": "b"}\n{"solution": 1}\n')
     project.write("b.csv", "prompt,solution\nc,1,extra\nd,2\n")

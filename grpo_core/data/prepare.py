@@ -100,8 +100,7 @@ class Preparation:
             if self._is_held_out(row.prompt_id):
                 yield "eval", row
             else:
-                if settings.eval or self._sets:
-                    self._trained.add(row.prompt_id)
+                self._note_as_trained(row.prompt_id)
                 yield "train", row
         for row in self._read(settings.eval, "test"):
             if row.prompt_id in self._trained:
@@ -173,6 +172,10 @@ class Preparation:
         self.notices.append(text)
         progress.notice(text)
 
+    def _note_as_trained(self, prompt: str) -> None:
+        if self._settings.eval or self._sets:
+            self._trained.add(prompt)
+
     def _is_held_out(self, prompt: str) -> bool:
         return not self._settings.eval and int(prompt, 16) < self._settings.holdout * 16**16
 
@@ -187,6 +190,8 @@ class Preparation:
                 if count and (row := self._usable(example)):
                     self._keep_to_try(row)
                     yield from itertools.repeat(row, count)
+                elif not count and not is_held_out(prompt := prompt_id(example.messages)):
+                    self._note_as_trained(prompt)  # When the source was smaller, an earlier night may have taken it.
 
     def _examples(self, source: Source, default_split: str, on_bad_row: OnBadRow) -> Iterator[Example]:
         columns, unseen, is_empty = self._settings.columns | source.columns, set(source.columns.values()), True
