@@ -19,7 +19,7 @@ from tests.support.servers import PREFECT, Api
 pytestmark = pytest.mark.nightly
 
 
-def click_retry(page_url):
+def click_retry(page_url, has_completed):
     """Return once the page says that the run has completed."""
     chromium = shutil.which("chromium")
     assert chromium, "This test needs chromium on the PATH."
@@ -31,6 +31,9 @@ def click_retry(page_url):
         page.goto(page_url)
         page.get_by_role("button", name="Retry").first.click()
         page.get_by_role("dialog").get_by_role("button", name="Retry").click()
+        page.get_by_role("dialog").wait_for(state="hidden")
+        wait_for(has_completed, pause=0.5)
+        page.reload()
         page.get_by_text("Promoted. The gain").first.wait_for(state="attached")
         browser.close()
 
@@ -50,8 +53,7 @@ def test_three_nights_on_growing_data(job, up, messages, processes):
 
         done_before = run.metrics.read_text().splitlines()[:5]
         failing.unlink()
-        click_retry(f"{prefect}/runs/flow-run/{first}")
-        assert api.end(first)["name"] == "Completed"
+        click_retry(f"{prefect}/runs/flow-run/{first}", lambda: api.state(first)["name"] == "Completed")
         assert run.metrics.read_text().splitlines()[:5] == done_before  # With their timings.
         assert (job.result_of(first)["model_version"], job.result_of(first)["mlflow_run_id"]) == (1, run_id)
         assert read_json(run.plan)["config"]["seed"] != 42
