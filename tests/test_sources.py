@@ -103,6 +103,18 @@ def test_a_damaged_file_is_read_or_named(tmp_path_factory, kind, place, damage):
         assert str(path) in str(error)
 
 
+def test_the_size_limit_holds_where_there_are_no_lines(project):
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a" * (2**24 + 1)]}), project.path / "a.parquet")
+    with pytest.raises(InputError, match=r"a.parquet row 1: 'prompt' is over 16,777,216 characters"):
+        prepared(project, "data.train=a.parquet")
+
+
+def test_system_history_and_input_come_before_the_question_and_the_answer_never(project):
+    project.write_rows([{"system": "s", "history": [["h", "r"]], "instruction": "add", "input": "1 1", "output": "2"}])
+    ((_, row),) = prepared(project)
+    assert tiny.tokenizer().decode(row.token_ids) == "<s>s:s<end>u:h<end>a:r<end>u:add\n1 1<end>a:"
+
+
 def test_a_mapping_names_the_columns(project):
     project.write("a.csv", "Task Text;Result\n" + "".join(f"{q};{a}\n" for q, a in PROBLEMS))
     project.write_rows({"messages": "unused", "instruction": q, "input": a, "meta": {"gold": a}} for q, a in PROBLEMS)

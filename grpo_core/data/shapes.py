@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_core.data.records import Record, SpelledFloat, column_name
+from grpo_core.data.records import MAX_ROW_CHARACTERS, Record, SpelledFloat, column_name
 from grpo_core.data.rows import Message
 from grpo_core.errors import InputError
 
@@ -138,6 +138,8 @@ def _text(value: Any, column: str) -> str:
     if isinstance(value, dict | list | bytes):
         raise ValueError(f"'{column}' must be text, and holds {str(value)[:80]}. Only text prompts can be trained on.")
     text = value.text if isinstance(value, SpelledFloat) else str(value)
+    if len(text) > MAX_ROW_CHARACTERS:  # A file of lines has been refused already, and others have not.
+        raise ValueError(f"'{column}' is over {MAX_ROW_CHARACTERS:,} characters. Shorten it.")
     try:
         text.encode()
     except UnicodeEncodeError:
