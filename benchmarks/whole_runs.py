@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,7 +18,8 @@ from benchmarks.findings import Finding, judged
 from grpo_core.files import read_lines
 from grpo_core.run_folder import RunFolder
 
-_SHAPE = synthetic.shape(128, 256, 2, (4, 2, 32), 128)
+# With the usual 0.02, a frozen head gives logits so small that an adapter can hardly favour a token.
+_SHAPE: dict[str, Any] = synthetic.shape(128, 256, 2, (4, 2, 32), 128) | {"initializer_range": 0.1}
 _STEPS = 30
 _CASES = {
     "plain": [],
