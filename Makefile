@@ -25,7 +25,7 @@ test: .venv/installed-dev
 test-guards test-layouts test-nightly test-slow: test-%: .venv/installed-dev
 	$(BIN)/pytest -m $* $(ARGS)
 
-# As in test-slow, but with the newest dependencies that pyproject.toml allows.
+# A whole run from a wheel, with the newest dependencies that pyproject.toml allows.
 test-install: .venv/installed-dev
 	RESOLVE_DEPENDENCIES=1 $(BIN)/pytest tests/slow/test_installed.py $(ARGS)
 

@@ -22,7 +22,7 @@ def call(*command, cwd=None):
 
 
 def test_a_wheel_and_a_git_url(project, processes, monkeypatch):
-    """By default the dependencies are borrowed from this environment. `make test-install` resolves them afresh."""
+    """By default the dependencies are borrowed from here. `make test-install` resolves them, and runs a job."""
     monkeypatch.delenv("PYTHONPATH")
     source, venv, job = (project.path / name for name in ("source", "venv", "job"))
     for name in ("flows", "tasks", "infra", "grpo_core"):
@@ -56,11 +56,14 @@ def test_a_wheel_and_a_git_url(project, processes, monkeypatch):
     for name in ("tasks.py", "flows/__init__.py"):
         (job / name).write_text("raise SystemExit('a file of the user hid our package')")
     call(grpo, "init", cwd=job)
+    assert Path(call(venv / "bin/python", "-Pc", "import flows; print(flows.__file__)").strip()).is_relative_to(venv)
+    assert (packages / "tasks/report/page.html").exists()
+    if not os.environ.get("RESOLVE_DEPENDENCIES"):
+        return
     small = f"model={project.model}", "train.steps=2", "evaluation.max_rows=4"
     call(grpo, "run", "grpo.yaml", "--run-dir=run", *small, cwd=job)
     assert read_json(job / "run/result.json")["model_version"] == 1
     assert "<polyline" in (job / "run/report.html").read_text()
-    assert Path(call(venv / "bin/python", "-Pc", "import flows; print(flows.__file__)").strip()).is_relative_to(venv)
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")

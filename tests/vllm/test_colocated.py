@@ -1,13 +1,12 @@
 """Real vLLM inside real training ranks."""
 
-import os
 import re
 
 import pytest
 
-from grpo_core.config import GuardSettings
+from grpo_core.config import GuardSettings, load_config
 from grpo_core.files import read_json, read_lines
-from grpo_core.swift import import_text
+from grpo_core.swift import import_script
 from infra.reporting import Reporter
 from infra.supervisor import Job, Supervisor
 from tests.support import tiny
@@ -80,15 +79,29 @@ def test_a_sync_that_does_not_take_stops_the_run(launch, fault):
     assert len(metrics(run)) == 1
 
 
-def test_the_sequence_parallel_example_runs_to_a_clean_end(project, processes):
+PLUGIN = """
+from swift.plugin import ORM, orms
+
+class Digits(ORM):
+    def __call__(self, completions, **_):
+        return [sum(map(str.isdigit, completion)) for completion in completions]
+
+orms["MY_REWARD"] = Digits
+"""
+
+
+def test_the_job_of_the_bug_report_runs_to_a_clean_end(project, processes):
+    """As it is imported. Where the report is absent, the example that has its layout stands in."""
     tiny.save(tiny.model("qwen2", head_dim=32, **QWEN2), project.path / "model")
-    smaller = (
-        "model=model",
-        "data.train=rows.jsonl",
-        f"rewards={SUPPORT}/rewards.py:low_ids",
-        "rollout.max_new_tokens=8",
-    )
-    process = start("train", ROOT / "examples/sequence-parallel.yaml", "--run-dir=run", *smaller, cwd=project.path)
+    project.write("plugin.py", PLUGIN)
+    project.write_sums(8)
+    job = ROOT / "examples/sequence-parallel.yaml"
+    smaller = "model=model", "data.train=rows.jsonl", "rewards=plugin.py:MY_REWARD", "rollout.max_new_tokens=8"
+    if REPORT.exists():
+        example, job = load_config(job, model_only=True), project.write("job.yaml", import_script(REPORT))
+        assert load_config(job, model_only=True).parallel == example.parallel
+    whole_distribution = "rollout.top_k=0", "rollout.top_p=1", "train.dtype=float32"  # So that the gap means something.
+    process = start("train", job, "--run-dir=run", *smaller, *whole_distribution, "log_to=[]", cwd=project.path)
     stdout, stderr = process.communicate(timeout=2 * PATIENCE)
     assert (process.returncode, stderr, processes()) == (0, "", [])
     run = project.run_folder()
@@ -99,19 +112,3 @@ def test_the_sequence_parallel_example_runs_to_a_clean_end(project, processes):
     assert not re.search(r"(?i)teardown|destroy_process_group|leak|deprecat|traceback", text)
     of_vllm = re.compile(r"WARNING .*\.py:\d+\]|.*Warning: NUMA binding")  # What it says of running on a CPU.
     assert [line for line in text.splitlines() if "warn" in line.lower() and not of_vllm.match(line)] == []
-
-
-@pytest.mark.skipif(not REPORT.exists(), reason="the bug report is in ../shared, which is absent")
-def test_the_imported_command_of_the_bug_report_runs(project, processes, vllm_model):
-    plugin = "from swift.plugin import ORM, orms\nclass Digits(ORM):\n"
-    plugin += "    def __call__(self, completions, **_): return [sum(map(str.isdigit, c)) for c in completions]\n"
-    project.write("plugin.py", plugin + "orms['MY_REWARD'] = Digits")
-    project.write_sums(8)
-    model = vllm_model("qwen2", **QWEN2)
-    command = REPORT.read_text().replace("Qwen/Qwen2.5-7B", str(model)).replace("dataset MY_PATH", "dataset rows.jsonl")
-    project.write("job.yaml", import_text(command.replace("MY_PATH", "plugin.py")))
-    offline = os.environ | {"WANDB_MODE": "disabled"}
-    process = start("train", "job.yaml", "--run-dir=run", "rollout.max_new_tokens=8", cwd=project.path, env=offline)
-    _, errors = process.communicate(timeout=3 * PATIENCE)
-    assert (process.returncode, errors) == (0, "")
-    assert [line["grad_norm"] > 0 for line in metrics(project.run_folder())] == [True, True]
