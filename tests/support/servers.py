@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 import httpx
@@ -35,7 +36,11 @@ class Api:
 
     def call(self, route, body=None, method=None):
         method = method or ("GET" if body is None else "POST")
-        reply = httpx.request(method, self.url + route, json=body, trust_env=False, timeout=60)
+        for _ in range(20):
+            reply = httpx.request(method, self.url + route, json=body, trust_env=False, timeout=60)
+            if reply.status_code != 503:  # Its answer while SQLite is locked. Prefect's own client asks again too.
+                break
+            time.sleep(0.5)
         assert reply.is_success, reply.text
         return reply.content and reply.json()
 
