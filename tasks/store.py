@@ -1,5 +1,6 @@
 """Which MLflow we talk to."""
 
+import logging
 import os
 import re
 from pathlib import Path
@@ -26,6 +27,7 @@ def connect() -> "MlflowClient":
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
     os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # It would print any password in the address.
+    logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)  # We tell of an outage once, not of each try.
     from mlflow import MlflowClient
 
     with alone_in_creating("mlflow"):
