@@ -13,7 +13,7 @@ from flows.summaries import table
 from grpo_core.config import Config
 from grpo_core.errors import GrpoError, InputError, first_line
 from infra import services
-from infra.environment import grpo_home
+from infra.environment import grpo_home, lock_folder
 from infra.locks import Lock
 from infra.signals import stop_request
 from tasks import store
@@ -21,11 +21,10 @@ from tasks import store
 
 def up(config: Config, options: Namespace) -> None:
     settings = config.deployment
-    (grpo_home() / "locks").mkdir(parents=True, exist_ok=True)
     os.environ["GRPO_HOME"] = str(grpo_home())
     services.shorten_prefects_retries()
     with stop_request.listening(), ExitStack() as stack:
-        lock = stack.enter_context(closing(Lock(grpo_home() / "locks" / "up")))
+        lock = stack.enter_context(closing(Lock(lock_folder() / "up")))
         servers = []
         if not os.environ.get("PREFECT_API_URL"):
             port = services.free_port(settings.prefect_port, "deployment.prefect_port")

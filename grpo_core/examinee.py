@@ -1,8 +1,7 @@
 """A model's answers to held-out rows, and the rating of checkpoints by them."""
 
 import hashlib
-import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,7 @@ from grpo_core.data.rows import Row
 from grpo_core.files import json_line
 from grpo_core.planning.plan import Plan
 from grpo_core.rewards.loading import load_rewards
-from grpo_core.rewards.scoring import Scorer, TrainerState
+from grpo_core.rewards.scoring import Scorer, TrainerState, mean_of_known
 from grpo_core.rollout.engine import Engine, Sampling
 from grpo_core.rollout.groups import GroupSampler, score_groups
 from grpo_core.run_folder import RunFolder
@@ -50,7 +49,7 @@ class Examinee:
         answers = []
         for group, scores in zip(groups, score_groups(groups, self.scorer, state, self.world), strict=True):
             rewards = [score.total for score in scores]
-            answer = {"completion": group.texts[0], "reward": _mean(rewards)}
+            answer = {"completion": group.texts[0], "reward": mean_of_known(rewards)}
             answers.append(answer | {"rewards": rewards} if samples > 1 else answer)
         return answers
 
@@ -70,11 +69,6 @@ class Selection:
         if not self.rows or self._world.from_leader(step in self._checkpoints.ratings(self._exam).rewards):
             return
         with examinee() as model:
-            reward = _mean(answer["reward"] for answer in model.answer(self.rows))
+            reward = mean_of_known(answer["reward"] for answer in model.answer(self.rows))
         if self._world.is_leader:
             self._checkpoints.rate(step, reward, self._exam)
-
-
-def _mean(rewards: Iterable[float | None]) -> float | None:
-    known = [reward for reward in rewards if reward is not None]
-    return statistics.fmean(known) if known else None

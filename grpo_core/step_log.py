@@ -10,7 +10,7 @@ from grpo_core import progress
 from grpo_core.files import append_lines
 from grpo_core.learner import Update
 from grpo_core.objective import Sample
-from grpo_core.rewards.scoring import Score
+from grpo_core.rewards.scoring import Score, mean_of_known
 from grpo_core.rollout.groups import Group
 from grpo_core.run_folder import RunFolder
 
@@ -86,19 +86,21 @@ def step_metrics(groups: list[Group], scores: list[list[Score]], samples: list[S
     distinct = sum(len({tuple(completion.token_ids) for completion in group.completions}) for group in groups)
     size = len(samples) // len(groups)
     metrics = {
-        "reward": _mean(rewards),
+        "reward": mean_of_known(rewards),
         "reward_std": statistics.pstdev(rewards) if rewards else None,
         "unscored": len(flat_scores) - len(rewards),
         "groups_with_signal": len({index // size for index, s in enumerate(samples) if s.advantage and s.weight}),
         "completion_tokens": tokens,
         "completion_length": tokens / len(completions),
-        "truncated_share": _mean(completion.truncated for completion in completions),
+        "truncated_share": mean_of_known(completion.truncated for completion in completions),
         "duplicate_share": 1 - distinct / len(completions),
-        "entropy": _mean(-p for c in completions for p, chosen in zip(c.logprobs, c.chosen, strict=True) if chosen),
+        "entropy": mean_of_known(
+            -p for c in completions for p, chosen in zip(c.logprobs, c.chosen, strict=True) if chosen
+        ),
     }
     for name in flat_scores[0].parts:
         values = [score.parts[name] for score in flat_scores]
-        metrics |= {f"reward/{name}": _mean(values), f"unscored/{name}": values.count(None)}
+        metrics |= {f"reward/{name}": mean_of_known(values), f"unscored/{name}": values.count(None)}
     return metrics
 
 
@@ -117,11 +119,6 @@ def _completion_lines(
             "advantage": sample.advantage,
             "truncated": sample.completion.truncated,
         }
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return statistics.fmean(known) if known else None
 
 
 def _finite_or_none(value: float | None) -> float | None:

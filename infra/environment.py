@@ -25,6 +25,12 @@ def grpo_home() -> Path:
     return Path(os.environ.get("GRPO_HOME") or ".grpo").expanduser().absolute()
 
 
+def lock_folder() -> Path:
+    folder = grpo_home() / "locks"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 def row_cache() -> Path:
     return grpo_home() / "cache" / "rows"
 

@@ -17,7 +17,7 @@ import httpx
 
 from grpo_core.errors import GrpoError, InputError
 from infra.child import Child
-from infra.environment import child_environment, grpo_home
+from infra.environment import child_environment, grpo_home, lock_folder
 from infra.signals import stop_request
 
 _START_SECONDS = 300
@@ -112,9 +112,8 @@ def mlflow_server(port: int, store: str, artifacts: str) -> LocalServer:
 @contextmanager
 def alone_in_creating(store: str) -> Iterator[ExitStack]:
     """Two processes must not create one database at once. Close what is yielded to let the next one in early."""
-    (grpo_home() / "locks").mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        fcntl.flock(stack.enter_context((grpo_home() / "locks" / f"{store}.start").open("w")), fcntl.LOCK_EX)
+        fcntl.flock(stack.enter_context((lock_folder() / f"{store}.start").open("w")), fcntl.LOCK_EX)
         yield stack
 
 

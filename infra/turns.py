@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from grpo_core.errors import GrpoError
 from grpo_core.files import write_text
-from infra.environment import grpo_home
+from infra.environment import lock_folder
 from infra.locks import Lock
 from infra.outcome import Skipped
 from infra.run import Run
@@ -16,8 +16,7 @@ from infra.run import Run
 
 def wait_for_turn(run: Run, *, is_deployed: bool, due: datetime | None = None) -> None:
     """`due` is the time of a scheduled run. It is skipped if another has begun since, so missed nights become one."""
-    folder, name = grpo_home() / "locks", run.config.name
-    folder.mkdir(parents=True, exist_ok=True)
+    folder, name = lock_folder(), run.config.name
     run.hold(lock := Lock(folder / f"{name}.turn"))
     last_start, deadline = folder / f"{name}.started", time.monotonic() + run.config.guard.device_wait_seconds
     while True:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 UI_VARIABLE = "GRPO_MLFLOW_UI"
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
 
 
 def tracking_uri() -> str:
@@ -42,7 +43,7 @@ def fetch(run: Run, wanted: str, folder: Path, *, name: str | None = None, have:
 
 def ui_address() -> str | None:
     address = os.environ.get(UI_VARIABLE) or tracking_uri()
-    return re.sub(r"(?<=://)[^/\s]+@", "", address).rstrip("/") if re.match("https?://", address) else None
+    return _CREDENTIALS.sub("", address).rstrip("/") if re.match("https?://", address) else None
 
 
 def artifact_location() -> str | None:
@@ -51,4 +52,4 @@ def artifact_location() -> str | None:
 
 
 def without_credentials(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]+@", "***@", text)
+    return _CREDENTIALS.sub("***@", text)

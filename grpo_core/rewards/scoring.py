@@ -9,7 +9,8 @@ import copy
 import inspect
 import math
 import random
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,6 +47,11 @@ class Answers:
 class Score:
     total: float | None  # The weighted sum of the rewards that gave a number; None if none did.
     parts: dict[str, float | None] = field(default_factory=dict)
+
+
+def mean_of_known(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
 
 
 class RewardCrashed(RuntimeError):
