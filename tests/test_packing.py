@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grpo_core.objective import Sample
@@ -62,11 +62,33 @@ def test_the_probe_catches_a_model_that_states_its_pattern_only_in_the_mask():
     assert "differ" in packable.why_not_packable(tiny.config("gemma3_text", use_bidirectional_attention=True))
 
 
-def test_a_prompt_is_laid_out_once():
-    sequence = pack([Sample((10, 11, 12), tiny.completion(ids), 1, 1) for ids in ([20, 21], [30])])
-    assert sequence.token_ids == [10, 11, 12, 20, 12]
-    assert sequence.positions == [0, 1, 2, 3, 2]
-    assert (sequence.predictors, sequence.targets) == ([2, 3, 4], [20, 21, 30])
+def test_what_samples_begin_with_alike_is_laid_out_once():
+    pairs = [((10, 11, 12), [20, 21, 22]), ((10, 13), [30, 31]), ((10, 11, 12), [20, 23, 24]), ((10, 11, 12), [25])]
+    sequence = pack([Sample(prompt, tiny.completion(ids), 1, 1) for prompt, ids in pairs])
+    assert sequence.token_ids == [10, 11, 12, 20, 21, 23, 13, 30]
+    assert sequence.positions == [0, 1, 2, 3, 4, 4, 1, 2]
+    assert sequence.predictors == [2, 3, 4, 6, 7, 2, 3, 5, 2]
+
+
+def test_one_shared_token_is_not_worth_a_copy_of_a_long_prompts_keys():
+    prompt = tuple(tiny.random_ids(100, seed=0))
+    batch = [Sample(prompt, tiny.completion(ids), 1, 1) for ids in ([20, 21, 1], [20, 22, 1], [23, 1])]
+    assert [segment.length for segment in pack(batch).segments] == [100, 2, 2, 1]
+
+
+few_tokens = st.lists(st.integers(4, 5), min_size=1, max_size=7)
+
+
+@settings(max_examples=15)
+@given(
+    st.sampled_from(["llama", "gemma2"]),
+    st.sampled_from([0, 40]),
+    st.lists(st.tuples(few_tokens, few_tokens), min_size=2),
+)
+def test_any_tree_equals_plain_rows(architecture, opening, pairs):
+    trunk = tiny.random_ids(opening, seed=0)
+    batch = [Sample((*trunk, *prompt), tiny.completion(ids), 1, 1) for prompt, ids in pairs]
+    assert_equals_plain_rows(tiny.model(architecture), batch)
 
 
 lengths = st.lists(st.integers(1, 40), min_size=1, max_size=5)
@@ -79,7 +101,7 @@ def test_a_cut_keeps_every_sample_and_the_budget(prompts, completions, budget, w
     assert [sample for batch in batches for sample in batch if sample is not FILLER] == samples
     assert len(batches) % workers == 0
     assert all(len(batch) == 1 or size_of(batch, packed=packed) <= budget for batch in batches)
-    assert all(size_of(batch, packed=True) == len(pack(batch).token_ids) for batch in batches)
+    assert all(size_of(batch, packed=True) >= len(pack(batch).token_ids) for batch in batches)
 
 
 def test_micro_batches_are_balanced_by_tokens():

@@ -56,7 +56,8 @@ def test_each_prompt_is_computed_once_and_finished_samples_leave_the_batch():
     model, tokens = tiny.model(), []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].numel()))
     completions = generate(model, REQUESTS, Sampling(30, tiny.STOP_IDS))
-    assert sum(tokens) == 9 + 1 + 4 + sum(len(completion.token_ids) - 1 for completion in completions)
+    beginnings = {each.prompt_ids[: end + 1] for each in REQUESTS for end in range(len(each.prompt_ids))}
+    assert sum(tokens) == len(beginnings) + sum(len(completion.token_ids) - 1 for completion in completions)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
@@ -65,7 +66,7 @@ def test_an_opening_that_prompts_share_is_computed_once(architecture):
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].numel()))
     prompts = [(*opening, 5, 6, 7), (*opening, 9), tuple(opening)]
     completions = generate(model, [Request(prompt, 0) for prompt in prompts], Sampling(6, NEVER_STOP))
-    assert tokens[0] == 7 + 4 + 2 + 1
+    assert tokens[0] == 8 + 3 + 1
     for prompt, completion in zip(prompts, completions, strict=True):
         expected = tiny.plain_logprobs(tiny.model(architecture), prompt, completion.token_ids)
         assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)

@@ -135,7 +135,7 @@ class Workload:
         cache = cached_tokens * shape.layers * 2 * shape.key_heads * shape.head_width * self.compute_bytes
         weights = self._frozen_bytes(shape.parameters) if stage == 3 else self._cast_weights()
         if not self.on_gpu and self.compute_bytes == _FLOAT32 and copies_weights(rollout.max_new_tokens):
-            weights += shape.parameters * _FLOAT32
+            weights += shape.parameters * _FLOAT32 // 3  # About the share of the layers that do not widen.
         if self.engine == "vllm_colocate":  # The least that it needs. It fills its share of the GPU with more cache.
             weights = shape.parameters * self.compute_bytes // rollout.tensor_parallel
         return cache + samples * shape.vocabulary * _FLOAT32 * 4 + weights

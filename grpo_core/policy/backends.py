@@ -1,4 +1,4 @@
-"""Attention over packed segments, three ways. Each sees its prompt and itself, causally, aligned bottom-right."""
+"""Attention over packed segments, three ways. Each sees those that it continues and itself, causally."""
 
 import inspect
 import itertools
@@ -39,7 +39,9 @@ class Segments:
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self._device = device
         self.lengths = [segment.length for segment in segments]
-        self.visible = [[index] if s.prompt is None else [s.prompt, index] for index, s in enumerate(segments)]
+        self.visible: list[list[int]] = []
+        for index, segment in enumerate(segments):
+            self.visible.append([index] if segment.prompt is None else [*self.visible[segment.prompt], index])
         self.key_lengths = [sum(self.lengths[index] for index in visible) for visible in self.visible]
         self._biases: dict[tuple[int | None, torch.dtype], Tensor] = {}
 

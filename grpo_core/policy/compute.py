@@ -50,7 +50,7 @@ def disagreement(backend: Backend, config: PreTrainedConfig, device: torch.devic
     """Return the largest relative error of the output and its gradients, against SDPA in float32."""
     heads, key_heads = config.num_attention_heads, config.num_key_value_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    segments = Segments([Segment(21), Segment(5, 0), Segment(1, 0), Segment(34, 0), Segment(3)], device)
+    segments = Segments([Segment(21), Segment(5, 0), Segment(1, 0), Segment(34, 1), Segment(3)], device)
     generator = torch.Generator().manual_seed(0)
     *states, weights = (
         torch.randn(sum(segments.lengths), count, width, generator=generator).to(device, dtype)

@@ -1,6 +1,5 @@
 """The one module that training calls: a micro-batch in, its completion tokens' log-probabilities out."""
 
-import bisect
 from typing import Any
 
 import torch
@@ -79,11 +78,15 @@ class Policy(nn.Module):
             attend=PackedAttention(sequence.segments, backend, self.compute.device, world),
         ).last_hidden_state[0]
 
-        first, last = (bisect.bisect_left(sequence.predictors, place) for place in (start, stop))
-        # A share with no completion token scores a stand-in, so that its backward pass still meets its peers'.
-        places = self._tensor(sequence.predictors[first:last] or [start]) - start
-        rows = self.head(hidden[places], self._tensor(sequence.targets[first:last] or [0]))
-        return [join_shares(row[: last - first], first, len(sequence.targets), world) for row in rows]
+        # The shares are joined in the order of the places, and then put back in that of the samples.
+        predictors, order = torch.tensor(sequence.predictors).sort(stable=True)
+        first, last = torch.searchsorted(predictors, torch.tensor([start, stop])).tolist()
+        places, targets = predictors[first:last] - start, torch.tensor(sequence.targets)[order[first:last]]
+        if first == last:  # A stand-in, so that this share's backward pass still meets its peers'.
+            places = targets = torch.zeros(1, dtype=torch.long)
+        rows = self.head(hidden[places.to(hidden.device)], targets.to(hidden.device))
+        back = order.argsort().to(hidden.device)
+        return [join_shares(row[: last - first], first, len(order), world)[back] for row in rows]
 
     def _plain(self, batch: MicroBatch) -> list[Tensor]:
         rows = [self._tensor([*sample.prompt_ids, *sample.completion.token_ids[:-1]]) for sample in batch]

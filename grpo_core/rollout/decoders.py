@@ -40,6 +40,7 @@ class SharedPromptDecoder:
         self._seats = max(count for _, count in runs)
         self._prompt_of = self._tensor([index for index, (_, count) in enumerate(runs) for _ in range(count)])
         self._seat_of = self._tensor([seat for _, count in runs for seat in range(count)])
+        self._is_grid_full = len(prompts) == len(runs) * self._seats  # And in order, until a sample leaves.
         self._prompt_cache: dict[int, Tensor] = {}  # By layer: [key or value, prompt, head, position, width]
         self._own_cache: dict[int, Tensor] = {}  # By layer: [key or value, sample, head, position, width]
         self._generated = 0
@@ -69,19 +70,11 @@ class SharedPromptDecoder:
 
     def _prefill(self, indices: range) -> Tensor:
         """Prompts tend to open alike, with a template and a system message. That opening is computed once too."""
-        prompts = [self._prompts[index] for index in indices]
-        opening = _common_opening(prompts)
-        sequence, places, ends = PackedSequence(), [], []
-        if opening:
-            sequence.add(prompts[0][:opening], 0)
-        for prompt in prompts:
-            start = len(sequence.token_ids)
-            sequence.add(prompt[opening:], opening, prompt=0 if opening else None)
-            places += [*range(opening), *range(start, len(sequence.token_ids))]
-            ends.append(places[-1])
+        sequence = PackedSequence()
+        places = sequence.add_tree([self._prompts[index] for index in indices])
         packed = PackedAttention(sequence.segments, self._backend, self._model.device)
         owners = self._tensor([index for index in indices for _ in self._prompts[index]])
-        positions, sources = self._tensor(sequence.positions), self._tensor(places)
+        positions, sources = self._tensor(sequence.positions), self._tensor(list(itertools.chain(*places)))
 
         def attend_and_store(layer: int, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
             if layer not in self._prompt_cache:
@@ -96,12 +89,12 @@ class SharedPromptDecoder:
             self._tensor(sequence.token_ids)[None],
             position_ids=positions[None],
             use_cache=False,
-            logits_to_keep=self._tensor(ends),
+            logits_to_keep=self._tensor([own[-1] for own in places]),
             attend=attend_and_store,
         ).logits[0]
 
     def _keep(self, rows: list[int]) -> None:
-        self._prompt_of, self._seat_of = self._prompt_of[rows], self._seat_of[rows]
+        self._prompt_of, self._seat_of, self._is_grid_full = self._prompt_of[rows], self._seat_of[rows], False
         if moves := [(place, row) for place, row in enumerate(rows) if place != row]:
             places, sources = (self._tensor(side) for side in zip(*moves, strict=True))
             for cache in self._own_cache.values():
@@ -123,6 +116,9 @@ class SharedPromptDecoder:
     def _times_prompt(self, of_samples: Tensor, of_prompts: Tensor) -> Tensor:
         """Multiply `[sample, head, m, k]` by each sample's own `[prompt, head, k, n]`, without copying the latter."""
         _, heads, m, k = of_samples.shape
+        if self._is_grid_full:
+            grid = of_samples.unflatten(0, (-1, self._seats)).transpose(1, 2).flatten(2, 3)
+            return (grid @ of_prompts).unflatten(2, (self._seats, m)).transpose(1, 2).flatten(0, 1)
         grid = of_samples.new_zeros(len(self._prompts), heads, self._seats, m, k)
         grid[self._prompt_of, :, self._seat_of] = of_samples
         product = (grid.flatten(2, 3) @ of_prompts).unflatten(2, (self._seats, m))
@@ -139,14 +135,6 @@ class SharedPromptDecoder:
                 hidden |= in_own[:, -1:] - torch.cat([in_prompt, in_own], dim=-1) >= window
             self._hidden[window] = hidden[:, None, None]
         return self._hidden[window]
-
-
-def _common_opening(prompts: Sequence[Prompt]) -> int:
-    """Return how many tokens two or more prompts begin with, leaving each at least one of its own."""
-    if len(prompts) < 2:
-        return 0
-    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
-    return sum(1 for _ in itertools.takewhile(lambda tokens: len(set(tokens)) == 1, columns))
 
 
 class PlainDecoder:

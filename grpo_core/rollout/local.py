@@ -37,7 +37,8 @@ class LocalEngine:
         on_cpu = self._compute.device.type == "cpu" and self._compute.dtype == torch.float32
         with (
             self._whole_model() as model,
-            torch.no_grad(),
+            # Another model might keep a tensor from here for training, which inference mode forbids.
+            torch.inference_mode() if on_cpu and self._compute.backend else torch.no_grad(),
             self._compute.autocast(keep_casts=True),
             skinny_products(model, sampling.max_new_tokens, enabled=on_cpu),
         ):

@@ -1,7 +1,7 @@
 """Faster linear layers for decoding on a CPU, where a product has few rows and its time goes to reading the weight.
 
-MKL computes `weight @ rows.T` up to twice as fast as `rows @ weight.T`. oneDNN is faster still on a copy of the weight
-in its own layout, which takes as long to make as some fifteen tokens save.
+MKL computes `weight @ rows.T` up to twice as fast as `rows @ weight.T`, and where a layer widens, oneDNN is faster at
+it still. For the other layers oneDNN needs a copy of the weight in its own layout, which some fifteen tokens repay.
 """
 
 import platform
@@ -11,14 +11,15 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-_FASTER_SWAPPED = range(2, 49)
-_FASTER_REORDERED = range(2, 17)
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+_FASTER_SWAPPED = range(2, 65)
+_FASTER_WIDENING = range(6, 33)
+_FASTER_REORDERED = range(6, 16)
 _TOKENS_THAT_REPAY_A_COPY = 24
 
 
 def copies_weights(new_tokens: int) -> bool:
-    is_supported = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
-    return is_supported and new_tokens >= _TOKENS_THAT_REPAY_A_COPY
+    return _HAS_ONEDNN and new_tokens >= _TOKENS_THAT_REPAY_A_COPY
 
 
 @contextmanager
@@ -36,17 +37,24 @@ def skinny_products(model: nn.Module, new_tokens: int, *, enabled: bool) -> Iter
 
 class _Product:
     def __init__(self, layer: nn.Linear, *, may_copy: bool) -> None:
-        self._layer, self._may_copy = layer, may_copy
+        self._weight, self._bias, self._width = layer.weight, layer.bias, layer.in_features
+        self._widens = _HAS_ONEDNN and layer.out_features >= 2 * layer.in_features
+        self._may_copy = may_copy and not self._widens
         self._reordered: Tensor | None = None
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        weight, bias, width = self._layer.weight, self._layer.bias, self._layer.in_features
-        rows = inputs.numel() // width
+        weight, bias, rows = self._weight, self._bias, inputs.numel() // self._width
         if self._may_copy and rows in _FASTER_REORDERED:
             if self._reordered is None:
                 self._reordered = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-            return torch.ops.mkldnn._linear_pointwise(inputs, self._reordered, bias, "none", [], "")
+            return _onednn_linear(inputs, self._reordered, bias)
         if rows not in _FASTER_SWAPPED:
             return nn.functional.linear(inputs, weight, bias)
-        outputs = torch.mm(weight, inputs.reshape(-1, width).T).T.contiguous()
+        flat = inputs.reshape(rows, -1)
+        swapped = _onednn_linear(weight, flat) if self._widens and rows in _FASTER_WIDENING else weight @ flat.T
+        outputs = swapped.T.contiguous()
         return (outputs if bias is None else outputs.add_(bias)).view(*inputs.shape[:-1], -1)
+
+
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
