@@ -35,7 +35,7 @@ test-vllm: .venv-vllm/installed
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-benchmark: .venv/installed-dev
+benchmark: .venv-vllm/installed .venv-swift/installed
 	$(BIN)/python -m benchmarks.step_time $(ARGS)
 
 # For a GPU machine with no network, so it installs nothing and takes the Python that is there.
@@ -58,4 +58,8 @@ $(BIN)/python:
 
 .venv-vllm/installed: tests/vllm/environment.py .venv/installed-dev
 	$(BIN)/python tests/vllm/environment.py .venv-vllm
+	touch $@
+
+.venv-swift/installed: benchmarks/swift_environment.py .venv/installed-dev
+	$(BIN)/python benchmarks/swift_environment.py .venv-swift
 	touch $@

@@ -14,6 +14,7 @@ from infra.diagnosis import StageFailed
 from infra.reporting import Reporter
 from infra.supervisor import Job, Supervisor
 
+ROOT = Path(__file__).parent.parent
 MIB, GIB = 2**20, 2**30
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 
@@ -21,7 +22,7 @@ ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 @contextmanager
 def fresh_processes(environment: Mapping[str, str] = ON_CPU) -> Iterator[tuple[Callable[..., Any], Path]]:
     """Yield a function that runs `module:function` as a run's stages are run, and the folder of its logs."""
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryDirectory() as folder:
         run = RunFolder(Path(folder))
         run.create()

@@ -9,31 +9,34 @@ from typing import Any
 from grpo_core.rewards.builtin import last_number
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SYSTEM_MESSAGE = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 GROUP_SIZE = 8
 LEARNING_RATE = 1e-5
+LONGEST_PROMPT = 900
 
 
 @dataclass(frozen=True)
 class Workload:
     prompts_per_step: int
     new_tokens: int
-    reward: str
+    is_scored_by_answer: bool = False
+
+    @property
+    def samples(self) -> int:
+        return self.prompts_per_step * GROUP_SIZE
+
+    def rewards(self, completions: list[str], solution: list[str]) -> list[float | None]:
+        """The other reward differs within every group, even between equal completions: nothing is skipped or merged."""
+        if self.is_scored_by_answer:
+            return last_number(completions, solution)
+        return [zlib.crc32(f"{index}{completion}".encode()) / 2**32 for index, completion in enumerate(completions)]
 
 
-WORKLOADS = {
-    "sums": Workload(4, 16, "correct"),
-    "long": Workload(2, 96, "varied"),
-    "fewshot": Workload(1, 32, "varied"),
-}
+WORKLOADS = {"sums": Workload(4, 16, is_scored_by_answer=True), "long": Workload(2, 96), "fewshot": Workload(1, 32)}
 
 
-def correct(completions: list[list[dict[str, str]]], solution: list[str], **_: Any) -> list[float | None]:
-    return last_number([completion[0]["content"] for completion in completions], solution)
-
-
-def varied(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
-    """Differs within every group, even between equal completions, so that nothing is skipped or merged."""
-    return [zlib.crc32(f"{index}{completion}".encode()) / 2**32 for index, completion in enumerate(completions)]
+def reward(completions: list[str], solution: list[str], workload: str) -> list[float | None]:
+    return WORKLOADS[workload].rewards(completions, solution)
 
 
 def rows(name: str, count: int, gsm8k: Path) -> list[dict[str, Any]]:

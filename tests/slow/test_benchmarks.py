@@ -14,5 +14,14 @@ def test_gpu_check_on_a_cpu(capsys):
 
 
 def test_step_time(project, capsys):
-    step_time.main(["--workloads=sums", "--steps=1", f"--model={project.model}"])
-    assert capsys.readouterr().out.splitlines()[1].startswith("sums")
+    options = ["--steps=1", "--warm-up=0", "--sides", "trl", "ours", "--sizes", "trl=8", "ours=512"]
+    step_time.main(["--workloads=sums", f"--model={project.model}", *options])
+    assert [line.split(" | ")[:2] for line in capsys.readouterr().out.splitlines()[-2:]] == [
+        ["| sums", "TRL"],
+        ["| sums", "Ours"],
+    ]
+
+
+@pytest.mark.parametrize(("fastest", "found"), [(1, 1), (4, 4), (8, 8), (16, 16), (64, 32)])
+def test_the_search_for_a_micro_batch_size(fastest, found):
+    assert step_time.best_size(lambda size: max(size / fastest, fastest / size), first=8, largest=32) == found
