@@ -48,8 +48,9 @@ def test_samples_longer_than_a_block_of_queries(architecture):
     assert_equals_plain_rows(tiny.model(architecture), tiny.samples((300,), (600, 257)))
 
 
-def test_a_vocabulary_of_several_chunks():
-    assert_equals_plain_rows(tiny.model(vocab_size=5000, tie_word_embeddings=True), tiny.samples())
+@pytest.mark.parametrize("size", [5000, 9000], ids=["in several chunks", "kept whole"])
+def test_a_large_vocabulary(size):
+    assert_equals_plain_rows(tiny.model(vocab_size=size, tie_word_embeddings=True), tiny.samples())
 
 
 @pytest.mark.parametrize("recompute", [False, True])

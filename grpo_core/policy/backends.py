@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 _QUERY_BLOCK = 256
+_BUNDLE_QUERIES, _BUNDLE_KEYS = 64, 256  # On a CPU, a smaller call than this costs more than its arithmetic.
 
 
 class Segment(NamedTuple):
@@ -44,6 +45,7 @@ class Segments:
             self.visible.append([index] if segment.prompt is None else [*self.visible[segment.prompt], index])
         self.key_lengths = [sum(self.lengths[index] for index in visible) for visible in self.visible]
         self._biases: dict[tuple[int | None, torch.dtype], Tensor] = {}
+        self._bundle_biases: dict[tuple[int, int | None, torch.dtype], Tensor] = {}
 
     @cached_property
     def key_index(self) -> Tensor:
@@ -59,6 +61,39 @@ class Segments:
             for lengths in (self.lengths, self.key_lengths)
         )
         return queries, keys, max(self.lengths), max(self.key_lengths)
+
+    @cached_property
+    def bundles(self) -> list[tuple[list[int], list[int]]]:
+        """Runs of segments that SDPA takes in one call, each with all the segments that its members see."""
+        runs: list[list[int]] = []
+        room = 0
+        for index, length in enumerate(self.lengths):
+            is_small = self._device.type == "cpu" and self.key_lengths[index] <= _BUNDLE_KEYS
+            if not is_small or length > room:
+                runs.append([])
+                room = _BUNDLE_QUERIES if is_small else 0
+            runs[-1].append(index)
+            room -= length
+        return [(run, sorted({seen for member in run for seen in self.visible[member]})) for run in runs]
+
+    def bundle_bias(self, number: int, window: int | None, dtype: torch.dtype) -> Tensor:
+        if (number, window, dtype) not in self._bundle_biases:
+            members, visible = self.bundles[number]
+            owners = torch.tensor([index for index in visible for _ in range(self.lengths[index])])
+            positions = torch.cat([self._positions(index) for index in visible])
+            rows = []
+            for member in members:
+                behind = self._positions(member)[:, None] - positions
+                is_in_line = torch.isin(owners, torch.tensor(self.visible[member]))
+                rows.append(is_in_line & (behind >= 0) & (behind < (window or torch.inf)))
+            seen = torch.cat(rows)
+            self._bundle_biases[number, window, dtype] = torch.zeros_like(seen, dtype=dtype).masked_fill_(
+                ~seen, -torch.inf
+            )
+        return self._bundle_biases[number, window, dtype]
+
+    def _positions(self, index: int) -> Tensor:
+        return torch.arange(self.key_lengths[index] - self.lengths[index], self.key_lengths[index])
 
     def bias(self, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
         """Return a lower-right causal mask. All are corners of one strip, so their memory is linear in the length."""
@@ -78,10 +113,16 @@ Backend = Callable[[Tensor, Tensor, Tensor, Segments, Rule], Tensor]
 def sdpa(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: Rule) -> Tensor:
     if query.is_cuda:  # Outside flash attention, CUDA's fused kernels want as many key heads as query heads.
         key, value = _with_query_heads(query, key), _with_query_heads(query, value)
-    queries, keys, values = (states.transpose(0, 1)[None].split(segments.lengths, 2) for states in (query, key, value))
+    sizes = [sum(segments.lengths[member] for member in members) for members, _ in segments.bundles]
+    queries = query.transpose(0, 1)[None].split(sizes, 2)
+    keys, values = (states.transpose(0, 1)[None].split(segments.lengths, 2) for states in (key, value))
     outputs = []
-    for own_queries, visible in zip(queries, segments.visible, strict=True):
+    for number, (own_queries, (members, visible)) in enumerate(zip(queries, segments.bundles, strict=True)):
         seen_keys, seen_values = (torch.cat([states[index] for index in visible], 2) for states in (keys, values))
+        if len(members) > 1:
+            bias = segments.bundle_bias(number, rule.window, query.dtype)
+            outputs.append((_capped if rule.softcap else _fused)(own_queries, seen_keys, seen_values, bias, rule))
+            continue
         stop = seen_keys.shape[2] - own_queries.shape[2]
         if stop == 0 and not rule.softcap and (rule.window or torch.inf) >= seen_keys.shape[2]:
             outputs.append(_fused(own_queries, seen_keys, seen_values, None, rule))

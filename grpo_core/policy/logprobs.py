@@ -19,6 +19,8 @@ from grpo_core.policy.ulysses import join_shares
 from grpo_core.world import World
 
 _VOCABULARY_CHUNK = {"cpu": 2048, "cuda": 8192}
+# On a CPU, computing the chunks again in the backward pass costs more than keeping this many logits, of a real model.
+_LOGITS_KEPT, _VOCABULARY_WORTH_IT = 40_000_000, 8192
 
 
 class Policy(nn.Module):
@@ -118,6 +120,10 @@ class _Head(nn.Module):
         self._temperature, self._softcap = temperature, getattr(model.config, "final_logit_softcapping", None)
 
     def forward(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+        is_plain = hidden.is_cpu and not (self._extras or self._softcap or torch.is_autocast_enabled("cpu"))
+        if is_plain and _VOCABULARY_WORTH_IT < len(self.weight) <= _LOGITS_KEPT / len(hidden):
+            logits = nn.functional.linear(hidden, self.weight, self.bias).div_(self._temperature)
+            return (-nn.functional.cross_entropy(logits, targets, reduction="none"),)
         chunk = min(_VOCABULARY_CHUNK[hidden.device.type], len(self.weight))
         return ChunkedLogProbFunction.apply(
             hidden, self.weight, self.bias, targets, self._temperature, chunk, self._softcap, 1.0, self._extras

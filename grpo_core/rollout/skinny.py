@@ -25,9 +25,10 @@ def copies_weights(new_tokens: int) -> bool:
 @contextmanager
 def skinny_products(model: nn.Module, new_tokens: int, *, enabled: bool) -> Iterator[None]:
     """The copies last only as long as this context, so none outlives an update."""
-    layers = [layer for layer in model.modules() if type(layer) is nn.Linear] if enabled else []
-    for layer in layers:
-        vars(layer)["forward"] = _Product(layer, may_copy=copies_weights(new_tokens))
+    layers = {layer: name for name, layer in model.named_modules() if enabled and type(layer) is nn.Linear}
+    for layer, name in layers.items():
+        is_gated = name.endswith(("gate_proj", ".up_proj"))  # What follows these takes either order in memory.
+        vars(layer)["forward"] = _Product(layer, may_copy=copies_weights(new_tokens), may_stay_swapped=is_gated)
     try:
         yield
     finally:
@@ -36,7 +37,8 @@ def skinny_products(model: nn.Module, new_tokens: int, *, enabled: bool) -> Iter
 
 
 class _Product:
-    def __init__(self, layer: nn.Linear, *, may_copy: bool) -> None:
+    def __init__(self, layer: nn.Linear, *, may_copy: bool, may_stay_swapped: bool) -> None:
+        self._may_stay_swapped = may_stay_swapped
         self._weight, self._bias, self._width = layer.weight, layer.bias, layer.in_features
         self._widens = _HAS_ONEDNN and layer.out_features >= 2 * layer.in_features
         self._may_copy = may_copy and not self._widens
@@ -47,12 +49,13 @@ class _Product:
         if self._may_copy and rows in _FASTER_REORDERED:
             if self._reordered is None:
                 self._reordered = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-            return _onednn_linear(inputs, self._reordered, bias)
+            return _onednn_linear(inputs.contiguous(), self._reordered, bias)
         if rows not in _FASTER_SWAPPED:
             return nn.functional.linear(inputs, weight, bias)
         flat = inputs.reshape(rows, -1)
+        flat = flat.contiguous() if rows < _FASTER_REORDERED.stop else flat
         swapped = _onednn_linear(weight, flat) if self._widens and rows in _FASTER_WIDENING else weight @ flat.T
-        outputs = swapped.T.contiguous()
+        outputs = swapped.T if self._may_stay_swapped else swapped.T.contiguous()
         return (outputs if bias is None else outputs.add_(bias)).view(*inputs.shape[:-1], -1)
 
 
