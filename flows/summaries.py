@@ -31,6 +31,16 @@ def describe_plan(plan: Plan) -> str:
         + ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size)
         + ")",
     }
+    if config.rollout.has_episodes:
+        helpers = [Path(use).name for use in [config.rollout.environment, *config.rollout.tools] if use]
+        lines["Episode"] = (
+            f"up to {config.rollout.max_turns} turns and {plan.window:,} tokens, with {', '.join(helpers)}"
+        )
+    if parallel.nodes > 1 or config.launcher == "slurm":
+        lines["Nodes"] = f"{parallel.nodes} x {parallel.processes} processes"
+        if config.launcher == "slurm":
+            servers = f"{config.slurm.servers} x {config.rollout.tensor_parallel} for rollouts in another"
+            lines["Nodes"] += " in a Slurm job" + f", and {servers}" * plan.has_managed_server
     if (rows := plan.gate_rows or 0) >= config.gate.min_rows:
         lines["Gate"] = (
             f"{rows:,} prompts{f', and {plan.selection_rows:,} that choose the checkpoint' * bool(plan.selection_rows)}"

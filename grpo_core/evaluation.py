@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import re
 import shutil
+import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from grpo_core.checkpoints import Checkpoints
 from grpo_core.data.held_out import HeldOut
 from grpo_core.data.prepare import encode_prompt
 from grpo_core.data.rows import Row
+from grpo_core.errors import GrpoError
 from grpo_core.examinee import Examinee, Selection, scorer_of
 from grpo_core.exporting import merge_adapter
 from grpo_core.files import json_line, publish, write_text
@@ -43,8 +45,20 @@ def export(run: RunFolder, plan: Plan, checkpoint: Path, world: World) -> Path:
         shutil.rmtree(run.export, ignore_errors=True)
         merge_adapter(plan.model, checkpoint, run.scratch / "export")
         publish(run.scratch / "export", run.export)
-    world.barrier()
+    written = world.from_leader(_contents(run.export) if world.is_leader else {})
+    deadline = time.monotonic() + plan.config.guard.disk_seconds
+    while _contents(run.export) != written:  # Another node may see the folder late, or as it was before.
+        if time.monotonic() > deadline:
+            raise GrpoError(f"This node does not see {run.export} as node 0 wrote it. Raise guard.disk_seconds.")
+        progress.tick()
+        time.sleep(0.25)
     return run.export
+
+
+def _contents(folder: Path) -> dict[str, tuple[int, int]]:
+    with suppress(OSError):
+        return {path.name: (path.stat().st_size, path.stat().st_mtime_ns) for path in folder.iterdir()}
+    return {}
 
 
 def evaluate(
@@ -116,7 +130,7 @@ def _encoded(rows: list[Row], source: ModelSource, plan: Plan) -> list[Row]:
     tokenizer, data = open_tokenizer(source), plan.config.data
     kept = slice(-data.max_prompt_tokens if data.overlong == "truncate" else 0, None)
     return [
-        dataclasses.replace(row, token_ids=encode_prompt(row.prompt, tokenizer, data.template_options)[kept])
+        dataclasses.replace(row, token_ids=encode_prompt(row.prompt, tokenizer, plan.template_options)[kept])
         for row in rows
     ]
 

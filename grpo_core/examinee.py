@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -11,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from grpo_core.checkpoints import Checkpoints
 from grpo_core.data.held_out import HeldOut
 from grpo_core.data.rows import Row
+from grpo_core.episodes.sampler import open_sampler
 from grpo_core.files import json_line
 from grpo_core.planning.plan import Plan
 from grpo_core.rewards.loading import load_rewards
@@ -22,7 +24,7 @@ from grpo_core.world import World
 
 
 def scorer_of(plan: Plan) -> Scorer:
-    rewards = load_rewards(plan.config.rewards, plan.config)
+    rewards = load_rewards([*plan.config.rewards, *plan.added_rewards], plan.config)
     return Scorer(
         [each.with_messages() if each.name in plan.given_messages else each for each in rewards], plan.data.columns
     )
@@ -37,19 +39,24 @@ class Examinee:
     plan: Plan
     world: World
 
+    @cached_property
+    def _sampler(self) -> GroupSampler:
+        config = self.plan.config
+        sampling = Sampling(config.rollout.max_new_tokens, self.stop_ids, config.evaluation.temperature)
+        return open_sampler(self.engine, self.tokenizer, sampling, config.evaluation.samples, self.world, self.plan)
+
     def answer(self, rows: list[Row]) -> list[dict[str, Any]]:
         """Return each row's first `completion` and mean `reward`, and with several samples, all their `rewards`."""
         if not rows:
             return []
-        plan, config, samples = self.plan, self.plan.config, self.plan.config.evaluation.samples
-        sampling = Sampling(config.rollout.max_new_tokens, self.stop_ids, config.evaluation.temperature)
-        groups = GroupSampler(self.engine, self.tokenizer, sampling, samples, self.world).sample(rows, config.seed, 0)
+        plan, samples = self.plan, self.plan.config.evaluation.samples
+        groups = self._sampler.sample(rows, plan.config.seed, 0)
         # Always the last state, so that a reward which changes as training goes on judges all models alike.
         state = TrainerState(plan.steps, plan.steps, plan.epochs_after(plan.steps))
         answers = []
         for group, scores in zip(groups, score_groups(groups, self.scorer, state, self.world), strict=True):
             rewards = [score.total for score in scores]
-            answer = {"completion": group.texts[0], "reward": mean_of_known(rewards)}
+            answer = {"completion": group.texts[0], "reward": mean_of_known(rewards), **group.conversation(0)}
             answers.append(answer | {"rewards": rewards} if samples > 1 else answer)
         return answers
 

@@ -48,7 +48,7 @@ def weigh(
     train, rollout = config.train, config.rollout
     members = [(tuple(prompt), member) for prompt, group in zip(prompts, completions, strict=True) for member in group]
     lengths = [0 if train.mask_truncated and member.truncated else member.chosen_count for _, member in members]
-    weights = token_weights(lengths, train.loss, rollout.max_new_tokens, train.bnpo_block or rollout.group_size)
+    weights = token_weights(lengths, train.loss, rollout.most_chosen_tokens, train.bnpo_block or rollout.group_size)
     by_group = advantages(rewards, train.scale_rewards, leave_one_out=train.leave_one_out)
     entropy_weight = train.entropy_bonus / max(sum(lengths), 1)
     return [

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from grpo_core import progress
+from grpo_core.episodes.transcript import COUNTED
 from grpo_core.files import append_lines
 from grpo_core.learner import Update
 from grpo_core.objective import Sample
@@ -98,6 +99,9 @@ def step_metrics(groups: list[Group], scores: list[list[Score]], samples: list[S
             -p for c in completions for p, chosen in zip(c.logprobs, c.chosen, strict=True) if chosen
         ),
     }
+    if transcripts := [transcript for group in groups for transcript in group.transcripts]:
+        metrics |= {name: sum(transcript.counts[name] for transcript in transcripts) for name in COUNTED}
+        metrics["turns"] = sum(transcript.counts["turns"] for transcript in transcripts) / len(transcripts)
     for name in flat_scores[0].parts:
         values = [score.parts[name] for score in flat_scores]
         metrics |= {f"reward/{name}": mean_of_known(values), f"unscored/{name}": values.count(None)}
@@ -107,9 +111,9 @@ def step_metrics(groups: list[Group], scores: list[list[Score]], samples: list[S
 def _completion_lines(
     step: int, groups: list[Group], scores: list[list[Score]], samples: list[Sample]
 ) -> Iterable[dict[str, Any]]:
-    answers = [(group.row, text) for group in groups for text in group.texts]
+    answers = [(group.row, text, group.conversation(n)) for group in groups for n, text in enumerate(group.texts)]
     flat_scores = [score for group in scores for score in group]
-    for (row, text), score, sample in zip(answers, flat_scores, samples, strict=True):
+    for (row, text, conversation), score, sample in zip(answers, flat_scores, samples, strict=True):
         yield {
             "step": step,
             "prompt_id": row.prompt_id,
@@ -118,6 +122,7 @@ def _completion_lines(
             "reward": score.total,
             "advantage": sample.advantage,
             "truncated": sample.completion.truncated,
+            **conversation,
         }
 
 

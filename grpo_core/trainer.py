@@ -11,6 +11,7 @@ import torch
 from grpo_core import progress
 from grpo_core.checkpoints import Checkpoints
 from grpo_core.data.rows import RowFile, RowOrder
+from grpo_core.episodes.sampler import open_sampler
 from grpo_core.examinee import Examinee, Selection, scorer_of
 from grpo_core.learner import Learner
 from grpo_core.objective import has_signal, learning_rate, weigh
@@ -139,7 +140,7 @@ def build_trainer(
     order = RowOrder(len(rows), train.prompts_per_step, config.seed, shuffle=config.data.shuffle)
     parts = (tokenizer, sampling, rollout.group_size, world)
     engine, scorer = _engine(vllm, learner, plan), scorer_of(plan)
-    sampler = GroupSampler(engine, *parts)
+    sampler = open_sampler(engine, *parts, plan)
     if rollout.lag:
         assert isinstance(vllm, ServerEngine)
         sampler = OverlappedSampler(

@@ -18,7 +18,7 @@ from tests.support.processes import wait_for
 def machine(monkeypatch, tmp_path):
     def have(gpus, vllm=True):
         found = [Gpu(selector=str(index), uuid=f"stand-in-{index}", memory_bytes=80 * GIB) for index in range(gpus)]
-        monkeypatch.setattr(planner, "visible_gpus", lambda: found)
+        monkeypatch.setattr("grpo_core.planning.machine.visible_gpus", lambda: found)
         monkeypatch.setattr(planner, "gpus_have_bfloat16", lambda: bool(gpus))
         monkeypatch.setattr(engines, "has_vllm", lambda: vllm)
 

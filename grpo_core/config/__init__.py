@@ -1,6 +1,7 @@
 """Typed settings, and reading them from YAML. Nothing here imports torch."""
 
 from grpo_core.config.base import Source
+from grpo_core.config.cluster import SlurmSettings
 from grpo_core.config.inputs import DataSettings, RewardSettings
 from grpo_core.config.loading import load_config
 from grpo_core.config.operation import DeploymentSettings, EvaluationSettings, GateSettings, GuardSettings
@@ -23,6 +24,7 @@ __all__ = [
     "ParallelSettings",
     "RewardSettings",
     "RolloutSettings",
+    "SlurmSettings",
     "Source",
     "TrainSettings",
     "load_config",

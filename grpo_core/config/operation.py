@@ -51,6 +51,10 @@ class GuardSettings(Settings):
     """How long a stopping run may take to finish its step and save."""
     device_wait_seconds: float = Field(3600, ge=0)
     """How long to wait for GPUs that another run holds, and, unless the run is scheduled, for its turn."""
+    link_seconds: float = Field(60, ge=1)
+    """How long a node and its run may not hear each other before both give up. It also bounds the first all-reduce."""
+    disk_seconds: float = Field(90, ge=0)
+    """How late a shared disk may show one machine's writes to another."""
     allow_reward_edits: bool = False
     """Whether a run may resume after a reward's file has changed."""
 

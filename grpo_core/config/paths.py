@@ -35,6 +35,10 @@ def with_absolute_paths(config: Config, file: Path, overridden: Sequence[str], *
             return name
         raise InputError(f"{file}: {key} names {file.parent / name}, which does not exist. Correct the path.")
 
+    def locate_code(use: str, key: str) -> str:
+        code, colon, name = use.rpartition(":")
+        return f"{locate(code, key)}:{name}" if colon else use
+
     tree = config.model_dump()
     try:
         tree["model"] = locate(config.model, "model", may_be_hub_id=True)
@@ -49,9 +53,12 @@ def with_absolute_paths(config: Config, file: Path, overridden: Sequence[str], *
             for source in sources:
                 source["path"] = locate(source["path"], f"evaluation.sets.{name}", may_be_hub_id=True)
         for reward in tree["rewards"]:
-            code, colon, function = reward["use"].rpartition(":")
-            if colon:
-                reward["use"] = f"{locate(code, 'rewards')}:{function}"
+            reward["use"] = locate_code(reward["use"], "rewards")
+            if reward["use"] == "reward_model" and isinstance(model := reward["options"].get("model"), str):
+                reward["options"]["model"] = locate(model, "rewards", may_be_hub_id=True)
+        tree["rollout"]["tools"] = [locate_code(tool, "rollout.tools") for tool in config.rollout.tools]
+        if config.rollout.environment:
+            tree["rollout"]["environment"] = locate_code(config.rollout.environment, "rollout.environment")
         if config.parallel.deepspeed:
             tree["parallel"]["deepspeed"] = locate(config.parallel.deepspeed, "parallel.deepspeed")
     except (OSError, RuntimeError) as error:

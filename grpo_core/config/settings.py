@@ -1,12 +1,14 @@
 """The config, and the keys that say what is trained. docs/config.md is generated from their types and docstrings."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
 from grpo_core.config.base import Settings, list_of
 from grpo_core.config.base import Source as Source
+from grpo_core.config.cluster import SlurmSettings
 from grpo_core.config.inputs import DataSettings, RewardSettings
 from grpo_core.config.operation import DeploymentSettings, EvaluationSettings, GateSettings, GuardSettings
 
@@ -15,6 +17,17 @@ AttentionName = Literal["flash", "varlen", "sdpa"]
 LossName = Literal["grpo", "bnpo", "dr_grpo", "dapo", "gspo", "cispo", "sapo"]
 DtypeName = Literal["float32", "bfloat16"]
 EngineName = Literal["local", "vllm_colocate", "vllm_server"]
+
+_REPLY_TOKENS = 256
+
+
+def _file_and_name(use: str) -> str:
+    if not re.fullmatch(r".+:\w+", use):
+        raise ValueError(f"write {use[:80]!r} as FILE.py:NAME")
+    return use
+
+
+Code = Annotated[str, AfterValidator(_file_and_name)]
 
 # Our own keys decide these, or a run could not be trusted with them changed.
 _FIXED_VLLM_ARGUMENTS = (
@@ -30,13 +43,27 @@ class RolloutSettings(Settings):
     group_size: int = Field(8, ge=2, le=65_536)
     """Completions for each prompt."""
     max_new_tokens: int = Field(256, ge=1)
-    """The longest completion."""
+    """The longest completion, or with several turns, the longest turn."""
     temperature: float = Field(1.0, gt=0)
     """Divides the logits, in sampling and in training alike."""
     top_k: int = Field(0, ge=0)
     """Sample only from this many likeliest tokens; 0 is off."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Sample only from the likeliest tokens that make up this probability."""
+    environment: Code | None = None
+    """`FILE.py:NAME`, a function or class that answers each turn; see [several turns](episodes.md)."""
+    tools: Annotated[list[Code], list_of()] = Field([], max_length=256)
+    """Functions that the model may call, each as `FILE.py:NAME`."""
+    max_turns: int = Field(4, ge=1, le=10_000)
+    """With an environment or tools, the most turns that the model takes in an episode."""
+    max_episode_tokens: int | None = Field(None, ge=2)
+    """An episode's window, with its prompt. Unset: every turn and 256 for each reply, up to the model's window."""
+    keep_history: bool = False
+    """Whether to accept a chat template that rewrites earlier turns. They are shown as they were written."""
+    tool_seconds: float = Field(30, gt=0)
+    """How long one call of a tool may take."""
+    tool_workers: int = Field(8, ge=1, le=1024)
+    """The most calls of tools that one rank runs at once, each in a process."""
     max_batch: int = Field(128, ge=1)
     """The most samples that one process or server decodes at once. It changes memory and speed only."""
     urls: list[str] = Field([], max_length=1024)
@@ -46,7 +73,7 @@ class RolloutSettings(Settings):
     tensor_parallel: int = Field(1, ge=1)
     """The GPUs of one vLLM engine."""
     window: int | None = Field(None, ge=2)
-    """vLLM's `max_model_len`. Unset: `data.max_prompt_tokens` plus `max_new_tokens`."""
+    """vLLM's `max_model_len`. Unset: `data.max_prompt_tokens` plus `max_new_tokens`, or an episode's window."""
     gpu_memory: float | None = Field(None, gt=0, le=1)
     """vLLM's share of each GPU. Unset: its own default in a server; colocated, 0.3 or what the weights need."""
     sleep_level: int | None = Field(None, ge=0, le=2)
@@ -94,7 +121,19 @@ class RolloutSettings(Settings):
     def _fits_together(self) -> Self:
         if (self.urls or self.lag) and self.engine not in ("auto", "vllm_server"):
             raise ValueError(f"{'urls' if self.urls else 'lag'} needs servers. Set rollout.engine=vllm_server")
+        if self.lag and self.has_episodes:
+            raise ValueError("an episode's later turns cannot be sampled while a step trains. Set rollout.lag=0")
+        if len({tool.rpartition(":")[2] for tool in self.tools}) < len(self.tools):
+            raise ValueError("the model tells tools apart by their names. Give each its own")
         return self
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.environment or self.tools)
+
+    @property
+    def most_chosen_tokens(self) -> int:
+        return self.max_new_tokens * (self.max_turns if self.has_episodes else 1)
 
 
 class LoraSettings(Settings):
@@ -181,12 +220,12 @@ class TrainSettings(Settings):
 
 
 class ParallelSettings(Settings):
-    nodes: int = Field(1, ge=1)
-    """Machines. Only 1 is built so far."""
+    nodes: int = Field(1, ge=1, le=4096)
+    """Machines; see [more than one](clusters.md)."""
     processes: int = Field(1, ge=1, le=1024)
     """Processes on each machine, one for each GPU."""
     sequence: int = Field(1, ge=1)
-    """Processes that share each packed sequence. It must divide `processes`."""
+    """Processes that share each packed sequence. It must divide their number on all nodes."""
     sharding: Sharding = "none"
     """The DeepSpeed ZeRO stage."""
     offload: bool = False
@@ -221,17 +260,20 @@ class Config(Settings):
     seed: int = Field(42, ge=0, lt=2**63)
     """Decides the order of the rows, every sample and the adapters' start."""
     data: DataSettings
-    rewards: Annotated[list[RewardSettings], list_of("use")] = Field(min_length=1)
-    """One reward or a list. A reward is a name, or a mapping of the keys below."""
+    rewards: Annotated[list[RewardSettings], list_of("use")]
+    """One reward or a list. A reward is a name, or a mapping of the keys below. `[]` leaves it to the environment."""
     skip_unchanged: bool = False
     """Whether a new run is skipped if the challenger came from the same data, rewards and settings."""
     keep_runs: int | None = Field(None, ge=1)
     """How many of the newest folders in `$GRPO_HOME/runs/NAME` stay. Unset: 10 of a deployment's, and all others."""
     log_to: Annotated[list[Literal["tensorboard", "wandb"]], list_of()] = []
     """Where else the steps' metrics go: `tensorboard`, `wandb` or both. Each is an extra of that name."""
+    launcher: Literal["local", "slurm"] = "local"
+    """Where training, rollout servers and evaluation run: here, or as [Slurm jobs](clusters.md#slurm)."""
     rollout: RolloutSettings = RolloutSettings()
     train: TrainSettings = TrainSettings()
     parallel: ParallelSettings = ParallelSettings()
+    slurm: SlurmSettings = SlurmSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     gate: GateSettings = GateSettings()
     guard: GuardSettings = GuardSettings()
@@ -240,6 +282,12 @@ class Config(Settings):
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         rollout, needed = self.rollout, self.longest_sequence
+        if not self.rewards and not rollout.environment:
+            raise ValueError("rewards is empty. Name at least one")
+        if rollout.has_episodes and not self.data.chat_template:
+            raise ValueError("several turns need the chat template. Remove data.chat_template=false")
+        if needed < (one_turn := self.data.max_prompt_tokens + rollout.max_new_tokens):
+            raise ValueError(f"a prompt and one turn must fit an episode. Set rollout.max_episode_tokens={one_turn}")
         if rollout.window and rollout.window < needed:
             raise ValueError(
                 f"rollout.window is {rollout.window}, and data.max_prompt_tokens ({self.data.max_prompt_tokens}) and "
@@ -251,11 +299,21 @@ class Config(Settings):
             )
         if rollout.lag and self.train.importance_sampling is False:
             raise ValueError("rollout.lag must be corrected for. Remove train.importance_sampling=false")
+        if self.launcher == "slurm" and 0 < self.gpus_per_node < (processes := self.parallel.processes):
+            raise ValueError(f"parallel.processes is {processes}, and each needs a GPU. Set slurm.gpus={processes}")
         return self
 
     @property
+    def gpus_per_node(self) -> int:
+        """Under Slurm."""
+        return self.parallel.processes if self.slurm.gpus is None else self.slurm.gpus
+
+    @property
     def longest_sequence(self) -> int:
-        return self.data.max_prompt_tokens + self.rollout.max_new_tokens
+        rollout, longest = self.rollout, self.data.max_prompt_tokens + self.rollout.most_chosen_tokens
+        if rollout.has_episodes:
+            return rollout.max_episode_tokens or longest + (rollout.max_turns - 1) * _REPLY_TOKENS
+        return longest
 
     def flat(self) -> dict[str, Any]:
         """Return the settings under their dotted keys."""

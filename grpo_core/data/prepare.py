@@ -57,10 +57,14 @@ def encode_prompt(
 ) -> list[int]:
     if isinstance(prompt, str) or not tokenizer.chat_template:
         return tokenizer.encode(prompt if isinstance(prompt, str) else _plain_text(prompt), verbose=False)
-    variables = {"strftime_now": _TEMPLATES_DATE.strftime, **options}
-    text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False, **variables)
+    text = apply_template(prompt, tokenizer, options)
     # A template writes its own special tokens. Adding them again would start the prompt with two.
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def apply_template(messages: list[Message], tokenizer: "PreTrainedTokenizerBase", options: Mapping[str, Any]) -> str:
+    variables = {"strftime_now": _TEMPLATES_DATE.strftime, **options}
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **variables)
 
 
 def _plain_text(messages: list[Message]) -> str:

@@ -56,7 +56,8 @@ def check_engine(config: Config, engine: EngineName, shape: ModelShape) -> None:
 def check_server_gpus(plan: Plan) -> None:
     """One GPU cannot be both ends of an NCCL transfer, and a server claims nearly all of its memory."""
     processes, gpus = plan.config.parallel.processes, len(plan.gpus)
-    if gpus and plan.has_managed_server and gpus < processes + (size := plan.config.rollout.tensor_parallel):
+    is_beside_the_trainer = plan.has_managed_server and plan.config.launcher == "local"
+    if gpus and is_beside_the_trainer and gpus < processes + (size := plan.config.rollout.tensor_parallel):
         fewer = f", or parallel.processes={gpus - size}" if gpus > size else ""
         raise InputError(
             f"The trainer needs {processes} GPUs and the rollout server {size} of its own, and {gpus} are visible. "
@@ -81,7 +82,7 @@ def vllm_arguments(
     config: Config, model: ModelSource, shape: ModelShape, dtype: DtypeName, gpus: list[Gpu], *, colocated: bool
 ) -> dict[str, Any]:
     rollout, lora, width = config.rollout, config.train.lora, 2 if dtype == "bfloat16" else 4
-    window, level = rollout.window or config.longest_sequence, sleep_level(config, on_gpu=bool(gpus))
+    window, level = rollout.window or shape.window_for(config), sleep_level(config, on_gpu=bool(gpus))
     arguments: dict[str, Any] = {
         "model": model.name,
         "revision": model.revision,

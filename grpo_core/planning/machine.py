@@ -6,6 +6,7 @@ import shutil
 import torch
 
 from grpo_core.checkpoints import OPTIMIZER_STATES_KEPT, Checkpoints
+from grpo_core.config import Config
 from grpo_core.errors import InputError
 from grpo_core.planning.plan import GIB, Gpu, Plan
 from grpo_core.run_folder import RunFolder
@@ -19,6 +20,13 @@ def visible_gpus() -> list[Gpu]:
         Gpu(selector=selectors[index] if selectors else str(index), uuid=str(gpu.uuid), memory_bytes=gpu.total_memory)
         for index, gpu in enumerate(map(torch.cuda.get_device_properties, range(torch.cuda.device_count())))
     ]
+
+
+def gpus_of_a_node(config: Config) -> list[Gpu]:
+    """Slurm's are taken on trust here, and each node's preflight checks them."""
+    if config.launcher == "local":
+        return visible_gpus()
+    return [Gpu(selector="", uuid="", memory_bytes=int(config.slurm.gpu_memory_gb * 1e9))] * config.gpus_per_node
 
 
 def gpus_have_bfloat16() -> bool:

@@ -81,7 +81,7 @@ class Workload:
                 ]
                 overrides += ["train.gradient_checkpointing=true"] * (not self.recompute) + ["train.lora=true"] * lora
                 return f"It would fit with: {' '.join(overrides)}"
-        return "No layout on one machine fits. Lower rollout.max_batch or the lengths, or take a smaller model."
+        return "No layout fits. Add nodes, lower rollout.max_batch or the lengths, or take a smaller model."
 
     def on_gpus(self) -> "Workload":
         """The same settings as they would resolve on recent GPUs."""
@@ -99,12 +99,19 @@ class Workload:
         shape = shape.model_copy(update={"trainable": adapters, "parameters": shape.parameters + adapters})
         return replace(self, shape=shape, config=self.config.model_copy(update={"train": train}))
 
+    @property
+    def _longest_completion(self) -> int:
+        rollout = self.config.rollout
+        return (
+            self.shape.window_for(self.config) - self.longest_prompt if rollout.has_episodes else rollout.max_new_tokens
+        )
+
     def _frozen_bytes(self, parameters: int) -> int:
         return parameters and parameters * self.compute_bytes + self.shape.embedding * (_FLOAT32 - self.compute_bytes)
 
     def _pass_tokens(self) -> int:
         config, parallel = self.config, self.config.parallel
-        prompt, completion, group = self.longest_prompt, config.rollout.max_new_tokens, config.rollout.group_size
+        prompt, completion, group = self.longest_prompt, self._longest_completion, config.rollout.group_size
         step = config.train.prompts_per_step * (group * completion + (prompt if self.packed else group * prompt))
         one_sample = (prompt + completion) // parallel.sequence
         return max(min(config.train.micro_batch_tokens, step // parallel.world_size), one_sample)
@@ -113,7 +120,7 @@ class Workload:
         shape, tokens = self.shape, self._pass_tokens()
         query, key = shape.query_heads * shape.head_width, shape.key_heads * shape.head_width
         # Each branch attends to its own copy of the prompt's keys and values.
-        completion, group = self.config.rollout.max_new_tokens, self.config.rollout.group_size
+        completion, group = self._longest_completion, self.config.rollout.group_size
         copies = group * (self.longest_prompt + completion) / (self.longest_prompt + group * completion)
         projected = 2 * shape.hidden + 3 * query + 2 * key * copies + 4 * shape.intermediate
         layer = 4 * shape.hidden * _FLOAT32 + projected * self.compute_bytes
@@ -131,7 +138,9 @@ class Workload:
         of_rank = -(-self.config.train.prompts_per_step * rollout.group_size // self.config.parallel.world_size)
         samples = min(rollout.max_batch, of_rank)
         prompts = -(-samples // rollout.group_size) if self.packed else samples
-        cached_tokens = prompts * self.longest_prompt + samples * rollout.max_new_tokens
+        cached_tokens = prompts * self.longest_prompt + samples * self._longest_completion
+        if rollout.has_episodes:  # From the second turn on, each sample has a prompt of its own.
+            cached_tokens = samples * (self.longest_prompt + self._longest_completion)
         cache = cached_tokens * shape.layers * 2 * shape.key_heads * shape.head_width * self.compute_bytes
         weights = self._frozen_bytes(shape.parameters) if stage == 3 else self._cast_weights()
         if not self.on_gpu and self.compute_bytes == _FLOAT32 and copies_weights(rollout.max_new_tokens):

@@ -24,7 +24,9 @@ _FREE_TO_CHANGE = (
     "rollout.gpu_memory", "rollout.sleep_level", "rollout.offload_model", "rollout.offload_optimizer", "rollout.sync",
     "rollout.sync_dir", "rollout.verify_every", "rollout.host", "rollout.port", "rollout.vllm",
     "parallel", "evaluation", "gate", "guard", "deployment", "continue_from", "skip_unchanged", "keep_runs", "log_to",
+    "launcher", "slurm", "rollout.tool_seconds", "rollout.tool_workers", "rollout.keep_history",
 )  # fmt: skip
+_OF_EPISODES = ("rollout.environment", "rollout.tools", "rollout.max_turns", "rollout.max_episode_tokens")
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
@@ -113,7 +115,10 @@ def _meaning(config: Config) -> dict[str, Any]:
         if not any(key == free or key.startswith(f"{free}.") for free in _FREE_TO_CHANGE)
     }
     meaning["rewards"] = [reward | {"use": Path(reward["use"]).name, "trial": None} for reward in meaning["rewards"]]
-    return meaning
+    if not (rollout := config.rollout).has_episodes:
+        return {key: value for key, value in meaning.items() if key not in _OF_EPISODES}
+    names = {"rollout.environment": Path(rollout.environment or "").name}
+    return meaning | names | {"rollout.tools": [Path(tool).name for tool in rollout.tools]}
 
 
 def _refuse_differences(run: RunFolder, before: dict[str, Any], now: dict[str, Any]) -> None:

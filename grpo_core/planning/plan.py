@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from grpo_core.config import Config
+from grpo_core.config import Config, RewardSettings
 from grpo_core.config.settings import DtypeName, EngineName
 from grpo_core.data.prepare import DataSummary
 from grpo_core.errors import InputError, first_line
@@ -31,6 +31,11 @@ class ModelShape(BaseModel):
     key_heads: int
     head_width: int
     vocabulary: int
+    window: int | None = None
+
+    def window_for(self, config: Config) -> int:
+        """Return the most tokens that a prompt and all that follows it can have."""
+        return min(config.longest_sequence, self.window or config.longest_sequence)
 
 
 class Gpu(BaseModel):
@@ -74,6 +79,8 @@ class Plan(BaseModel):
     gate_rows: int | None = None  # Distinct prompts.
     selection_rows: int = 0
     given_messages: list[str] = []  # Rewards that the trial found to want TRL's lists.
+    added_rewards: list[RewardSettings] = []  # The environment's own.
+    tools: list[dict[str, Any]] = []  # As the chat template is given them.
 
     @classmethod
     def read(cls, run: RunFolder) -> "Plan":
@@ -83,6 +90,14 @@ class Plan(BaseModel):
             raise InputError(
                 f"{run.plan} cannot be read ({first_line(error)}). Restore it, or start a new run."
             ) from None
+
+    @property
+    def window(self) -> int:
+        return self.shape.window_for(self.config)
+
+    @property
+    def template_options(self) -> dict[str, Any]:
+        return {**self.config.data.template_options, **({"tools": self.tools} if self.tools else {})}
 
     @property
     def has_managed_server(self) -> bool:

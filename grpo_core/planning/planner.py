@@ -23,7 +23,8 @@ from grpo_core.data.rows import RowFile
 from grpo_core.errors import InputError
 from grpo_core.files import publish, write_json, write_text
 from grpo_core.planning import engines
-from grpo_core.planning.machine import check_disk, gpus_have_bfloat16, visible_gpus
+from grpo_core.planning.episodes import EpisodeSetup
+from grpo_core.planning.machine import check_disk, gpus_have_bfloat16, gpus_of_a_node, visible_gpus
 from grpo_core.planning.memory import Workload
 from grpo_core.planning.pinning import check_same_plan, pinned_plan
 from grpo_core.planning.plan import GIB, Gpu, MemoryEstimate, ModelShape, ModelSource, Plan
@@ -78,13 +79,16 @@ def make_plan(
     shape, not_packable = _shape(model_config, config), why_not_packable(model_config)
     _check_sequence_size(config, shape, not_packable)
     _check_window(config, model_config)
-    train, rollout, gpus = config.train, config.rollout, visible_gpus()
+    train, rollout, gpus = config.train, config.rollout, gpus_of_a_node(config)
     engine = engines.choose_engine(config, shape, on_gpu=bool(gpus), pinned=pinned_engine)
     engines.check_engine(config, engine, shape)
 
-    rewards = load_rewards(config.rewards, config)
-    data = _prepare_rows(config, tokenizer, rewards, rows_folder, cache)
+    episodes = EpisodeSetup(config, tokenizer)
+    rewards = load_rewards([*config.rewards, *episodes.added_rewards], config)
+    data = _prepare_rows(config.model_copy(update={"data": episodes.data}), tokenizer, rewards, rows_folder, cache)
     check_columns_exist(rewards, data.columns, config.data.train[0].path)
+    if episodes.environment:
+        episodes.environment.check_columns(data.columns)
     if data.largest_token_id >= shape.vocabulary:
         raise InputError(
             f"The tokenizer of {model.name} gives the id {data.largest_token_id}, and the model has only "
@@ -108,7 +112,9 @@ def make_plan(
         model=model,
         shape=shape,
         data=data,
-        reward_code={reward.name: reward.code_hash for reward in rewards if reward.code_hash},
+        reward_code={reward.name: reward.code_hash for reward in rewards if reward.code_hash} | episodes.code,
+        added_rewards=episodes.added_rewards,
+        tools=episodes.tools,
         steps=steps,
         completions_per_step=train.prompts_per_step * config.rollout.group_size,
         engine=engine,
@@ -139,7 +145,7 @@ def plan_server(config: Config, model: ModelSource) -> tuple[dict[str, Any], lis
     """Return the arguments of a stand-alone rollout server, and the GPUs that it may take. It needs no data."""
     if not engines.has_vllm():
         raise InputError("A rollout server needs vLLM. Install the extra: pip install '.[vllm]'")
-    config = config.model_copy(update={"rollout": config.rollout.model_copy(update={"urls": []})})
+    config = config.model_copy(update={"rollout": config.rollout.model_copy(update={"urls": []}), "launcher": "local"})
     model_config, gpus = open_config(model), visible_gpus()
     shape = _shape(model_config, config)
     _check_window(config, model_config)
@@ -165,7 +171,8 @@ def _prepare_rows(
 def _dtype(config: Config, pinned: DtypeName | None) -> DtypeName:
     if config.train.dtype != "auto":
         return config.train.dtype
-    return pinned or ("bfloat16" if gpus_have_bfloat16() else "float32")
+    has_bfloat16 = config.gpus_per_node if config.launcher == "slurm" else gpus_have_bfloat16()
+    return pinned or ("bfloat16" if has_bfloat16 else "float32")
 
 
 def _shape(model_config: PreTrainedConfig, config: Config) -> ModelShape:
@@ -191,6 +198,7 @@ def _shape(model_config: PreTrainedConfig, config: Config) -> ModelShape:
         key_heads=size("num_key_value_heads", heads),
         head_width=size("head_dim", hidden // heads),
         vocabulary=vocabulary,
+        window=size("max_position_embeddings", 0) or None,
     )
 
 

@@ -153,7 +153,16 @@ def _for_math_verify(completions: list[str], solutions: list[Any]) -> tuple[list
     return list(map(_as_turn, answers)), [reference(tagged(str(text)) or str(text)) for text in solutions]
 
 
-BUILT_IN: dict[str, Function] = {"last_number": last_number, "exact_match": exact_match, "accuracy": accuracy}
+def environment(completions: list[str], environment_rewards: list[float | None] | None = None) -> list[float | None]:
+    return environment_rewards or [None] * len(completions)
+
+
+BUILT_IN: dict[str, Function] = {
+    "last_number": last_number,
+    "exact_match": exact_match,
+    "accuracy": accuracy,
+    "environment": environment,
+}
 
 # These take options, and return the reward. A `max_len` is by default `rollout.max_new_tokens`.
 MADE_FROM_OPTIONS: dict[str, Callable[..., Function]] = {
@@ -164,3 +173,6 @@ MADE_FROM_OPTIONS: dict[str, Callable[..., Function]] = {
     "repetition": repetition,
     "soft_overlong": soft_overlong,
 }
+
+# These ask another model. Each names its class and that of its options, in a module that is imported when it is used.
+MODEL_BASED = {"judge": "Judge", "reward_model": "RewardModel"}

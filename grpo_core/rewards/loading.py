@@ -1,13 +1,10 @@
 """Turning the config's `rewards` into functions, and finding which columns they need."""
 
-import hashlib
-import importlib.util
 import inspect
-import sys
-import traceback
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,8 +17,9 @@ from grpo_core.data.prepare import check_columns
 from grpo_core.data.rows import Row
 from grpo_core.errors import InputError, first_line, suggestion
 from grpo_core.rewards import swift_plugins
-from grpo_core.rewards.builtin import BUILT_IN, MADE_FROM_OPTIONS
+from grpo_core.rewards.builtin import BUILT_IN, MADE_FROM_OPTIONS, MODEL_BASED
 from grpo_core.rewards.foreign import from_verl, with_trl_loggers
+from grpo_core.user_code import Keywords, callable_in, hash_of, import_file
 
 ALWAYS_PASSED = ("completions", "prompts", "messages", "completion_ids", "is_truncated", "trainer_state")
 
@@ -55,8 +53,8 @@ def load_rewards(all_settings: Sequence[RewardSettings], config: Config | None =
         if file:
             progress.phase("load", f"the reward file {file}")
             path = Path(file)
-            modules[path] = modules.get(path) or _import(path)
-            function, code_hash = _function_in(modules[path], name, settings.options, config), _hash_of(path)
+            modules[path] = modules.get(path) or import_file(path, "reward")
+            function, code_hash = _function_in(modules[path], name, settings.options, config), hash_of(path)
         else:
             function, code_hash = _built_in(name, settings.options, config), None
             settings = settings.model_copy(update={"format": "text"})
@@ -90,16 +88,21 @@ def check_columns_exist(rewards: Sequence[Reward], columns: Collection[str], ori
 
 
 def _built_in(name: str, options: dict[str, Any], config: Config | None) -> Callable[..., Any]:
-    if name not in (known := [*BUILT_IN, *MADE_FROM_OPTIONS]):
+    if name not in (known := [*BUILT_IN, *MADE_FROM_OPTIONS, *MODEL_BASED]):
         raise InputError(f"rewards: '{name}' is not a built-in. {suggestion(name, known)} Yours is FILE.py:NAME.")
-    make = MADE_FROM_OPTIONS.get(name, lambda: BUILT_IN[name])
+    make, finish = MADE_FROM_OPTIONS.get(name, lambda: BUILT_IN[name]), None
+    if title := MODEL_BASED.get(name):
+        module = import_module(f"grpo_core.rewards.{name}")
+        make, finish = getattr(module, f"{title}Options"), getattr(module, title)
     taken = inspect.signature(make).parameters
     if unknown := [key for key in options if key not in taken]:
         advice = suggestion(unknown[0], taken) if taken else "Remove it."
         raise InputError(f"rewards: {name} has no option '{unknown[0]}'. {advice}")
     defaults = {"max_len": config.rollout.max_new_tokens} if config and "max_len" in taken else {}
     try:
-        return validate_call(make)(**defaults | options)
+        return finish(make(**options)) if finish else validate_call(make)(**defaults | options)
+    except InputError:
+        raise
     except ValidationError as error:
         problem = f"{error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}"
     except Exception as error:
@@ -107,37 +110,9 @@ def _built_in(name: str, options: dict[str, Any], config: Config | None) -> Call
     raise InputError(f"rewards: the options of {name} cannot be used ({problem}). Correct its `options`.")
 
 
-def _hash_of(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
-
-
-def _import(path: Path) -> ModuleType:
-    name = f"grpo_reward_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    if spec is None:
-        raise InputError(f"rewards: {path} is not a Python file. Write FILE.py:NAME.")
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # Last, so that it finds its neighbours and they hide no package.
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        # From the source itself: cached bytecode misses an edit of the same size within the same second.
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and error.name == "swift" and swift_plugins.stand_in_for_swift():
-            return _import(path)
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        where = f"{path}:{lines[-1]}" if lines else path
-        raise InputError(f"{where}: the reward file cannot be imported ({first_line(error)}). Correct it.") from None
-    return module
-
-
 def _function_in(module: ModuleType, name: str, options: dict[str, Any], config: Config | None) -> Callable[..., Any]:
     path = module.__file__
-    function: Any = swift_plugins.registered(name, module) or getattr(module, name, None)
-    if not callable(function):
-        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        defined += swift_plugins.names()
-        raise InputError(f"{path} has no function '{name}'. {suggestion(name, defined) if defined else 'Define it.'}")
+    function: Any = swift_plugins.registered(name, module) or callable_in(module, name, swift_plugins.names())
     try:
         if swift_plugins.is_plugin(function):
             return swift_plugins.as_reward(function, options, config)
@@ -155,13 +130,5 @@ def _function_in(module: ModuleType, name: str, options: dict[str, Any], config:
 
 
 def _keywords(function: Callable[..., Any], name: str) -> tuple[frozenset[str], bool, tuple[str, ...]]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        raise InputError(f"The reward {name} is not callable with keywords. Wrap it in a function.") from None
-    if any(parameter.kind is parameter.POSITIONAL_ONLY for parameter in parameters):
-        raise InputError(f"The reward {name} is called with keywords. Remove the `/` from its parameters.")
-    named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-    needs = tuple(p.name for p in named if p.default is p.empty and p.name not in ALWAYS_PASSED)
-    return frozenset(parameter.name for parameter in named), takes_any, needs
+    named, takes_any, required = Keywords.of(function, f"The reward {name}")
+    return named, takes_any, tuple(name for name in required if name not in ALWAYS_PASSED)

@@ -19,6 +19,7 @@ import numpy as np
 
 from grpo_core import progress
 from grpo_core.data.rows import Row
+from grpo_core.episodes.transcript import Transcript
 from grpo_core.errors import RewardError
 from grpo_core.rewards.loading import Reward
 
@@ -41,6 +42,7 @@ class Answers:
     token_ids: list[list[int]]
     seed: int = 0  # For Python's and NumPy's global generators, so that a reward that draws from them repeats.
     truncated: Sequence[bool] = ()
+    transcripts: Sequence[Transcript] = ()
 
 
 @dataclass(frozen=True)
@@ -102,15 +104,19 @@ class Scorer:
         def for_each(value: Any) -> list[Any]:
             return [copy.deepcopy(value) for _ in group.texts]
 
-        replies = [{"role": "assistant", "content": text} for text in group.texts]
-        columns = {column: for_each(row.columns.get(column)) for column in self._columns}
+        turns = [each.turns for each in group.transcripts] or [
+            [{"role": "assistant", "content": t}] for t in group.texts
+        ]
+        given: dict[str, Any] = {"is_truncated": list(group.truncated) or [False] * len(turns)}
+        if group.transcripts:
+            given |= {"environment_rewards": [each.reward for each in group.transcripts]}
         return (
-            {"is_truncated": list(group.truncated) or [False] * len(replies)}
-            | columns
+            given
+            | {column: for_each(row.columns.get(column)) for column in self._columns}
             | {
-                "completions": list(group.texts) if as_text else [[dict(reply)] for reply in replies],
+                "completions": list(group.texts) if as_text else copy.deepcopy(turns),
                 "prompts": for_each(row.text if as_text else row.messages),
-                "messages": [[*turns, reply] for turns, reply in zip(for_each(row.messages), replies, strict=True)],
+                "messages": [copy.deepcopy([*row.messages, *own]) for own in turns],
                 "completion_ids": [list(ids) for ids in group.token_ids],
                 "trainer_state": state,
             }
@@ -123,6 +129,8 @@ def _blamed_on(reward: Reward, row: Row) -> Iterator[None]:
     progress.phase("score", f"the reward {reward.name} on {row.origin}")
     try:
         yield
+    except RewardError:
+        raise
     except (Exception, SystemExit) as error:
         raise RewardCrashed(
             f"the reward {reward.name} raised {type(error).__name__}: {error} (on {row.origin})"

@@ -14,6 +14,7 @@ from grpo_core.data.readers import Record, read_file
 from grpo_core.data.rows import Row
 from grpo_core.data.shapes import to_example
 from grpo_core.errors import InputError, RewardError
+from grpo_core.rewards.builtin import MODEL_BASED
 from grpo_core.rewards.loading import Reward, check_columns_exist, check_row, load_rewards
 from grpo_core.rewards.scoring import Answers, RewardCrashed, Scorer, TrainerState
 
@@ -39,8 +40,22 @@ class Trial:
         rows = list(rows)
         with patch.dict(os.environ, _AS_IN_A_RANK | dict(os.environ)):
             for reward in rewards:
-                if reward.settings.trial and (own := [row for row in rows if reward.applies_to(row)]):
+                own = [row for row in rows if reward.settings.trial and reward.applies_to(row)]
+                if own and reward.settings.use == "judge":
+                    self._try_the_judge(reward, own[0])
+                elif own and reward.settings.use not in MODEL_BASED:  # Planning loads no weights.
                     self._try(reward, own)
+
+    def _try_the_judge(self, reward: Reward, row: Row) -> None:
+        """Two requests, since each is paid for."""
+        try:
+            [scores] = Scorer([reward], self.columns).score(self._groups(row)[:1], self.state)
+        except (RewardCrashed, RewardError) as error:
+            raise InputError(_sentence(error)) from None
+        if all(score.total is None for score in scores):
+            self.notes.append(
+                f"In a trial, the judge {reward.name} gave no readable verdict. Try it with `grpo score`."
+            )
 
     def _try(self, reward: Reward, rows: list[Row]) -> None:
         if _wants_messages(reward, self.columns, self._groups(rows[0])[0]):
@@ -97,7 +112,8 @@ def _wants_messages(reward: Reward, columns: Sequence[str], answers: Answers) ->
 
 def score_file(config: Config, path: Path) -> Iterator[dict[str, Any]]:
     """Yield a line for each of the file's, once all of them have been checked."""
-    rewards = load_rewards(config.rewards, config)
+    if not (rewards := load_rewards(config.rewards, config)):
+        raise InputError("Only the environment scores here, and that needs a model's turns. Use `grpo evaluate`.")
     answers = [_answer(record, config.data.columns) for record in read_file(path, ["completion"])]
     if not answers:
         raise InputError(f'{path} holds no rows. Add lines such as {{"completion": "4", "solution": "4"}}.')

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from transformers import PreTrainedTokenizerBase
 
 from grpo_core import progress
-from grpo_core.data.rows import Row
+from grpo_core.data.rows import Message, Row
+from grpo_core.episodes.transcript import Transcript
 from grpo_core.rewards.scoring import Answers, Score, Scorer, TrainerState
 from grpo_core.rollout.engine import Completion, Engine, Request, Sampling
 from grpo_core.seeds import derive_seed
@@ -19,6 +20,11 @@ class Group:
     completions: list[Completion]
     texts: list[str]  # For rewards and logs only. Training never encodes them again.
     seed: int
+    transcripts: Sequence[Transcript] = ()  # With several turns. `texts` then has the last of each.
+
+    def conversation(self, index: int) -> dict[str, list[Message]]:
+        """Return what several turns add to a sample's line in a log."""
+        return {"messages": [*self.row.messages, *self.transcripts[index].turns]} if self.transcripts else {}
 
 
 class GroupSampler:
@@ -74,9 +80,10 @@ def score_groups(groups: list[Group], scorer: Scorer, state: TrainerState, world
         Answers(
             group.row,
             group.texts,
-            [completion.token_ids for completion in group.completions],
+            [each.last_ids for each in group.transcripts] or [each.token_ids for each in group.completions],
             group.seed,
             [completion.truncated for completion in group.completions],
+            group.transcripts,
         )
         for group in world.share(groups)
     ]

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
@@ -31,12 +31,25 @@ class LocalEngine:
     ) -> None:
         self._whole_model, self._compute = whole_model, compute
         self._max_batch, self._pass_tokens = max_batch, pass_tokens
+        self._lent: PreTrainedModel | None = None
+
+    @contextmanager
+    def kept_ready(self) -> Iterator[PreTrainedModel]:
+        """Calls of `generate` inside this share one gathering of the weights."""
+        if self._lent is not None:
+            yield self._lent
+            return
+        with self._whole_model() as self._lent:
+            try:
+                yield self._lent
+            finally:
+                self._lent = None
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         completions = []
         on_cpu = self._compute.device.type == "cpu" and self._compute.dtype == torch.float32
         with (
-            self._whole_model() as model,
+            self.kept_ready() as model,
             # Another model might keep a tensor from here for training, which inference mode forbids.
             torch.inference_mode() if on_cpu and self._compute.backend else torch.no_grad(),
             self._compute.autocast(keep_casts=True),

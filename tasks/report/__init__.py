@@ -1,6 +1,7 @@
 """`report.html`: one page about a run, however it ended, that needs no server and runs no script."""
 
 import heapq
+import json
 from collections import Counter
 from typing import Any
 
@@ -28,7 +29,7 @@ def write_report(folder: RunFolder, result: Result) -> None:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    pages.filters |= {"score": _score, "clock": _clock, "clipped": _clipped}
+    pages.filters |= {"score": _score, "clock": _clock, "clipped": _clipped, "spoken": _spoken}
     page = pages.get_template("page.html").render(
         result=result,
         plan=plan,
@@ -84,6 +85,11 @@ def _clock(seconds: float) -> str:
         if seconds < 7200
         else f"{seconds / 3600:.1f} h"
     )
+
+
+def _spoken(turn: dict[str, Any]) -> str:
+    calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in turn.get("tool_calls") or []]
+    return "\n".join(filter(None, [turn.get("reasoning_content"), turn["content"], *calls]))
 
 
 def _clipped(text: str) -> str:

@@ -80,6 +80,7 @@ JOBS = {  # What is trained: an architecture, changes to it, and overrides.
             "rollout.max_new_tokens=40",
         ],
     ),
+    "episodes": ("gemma2", {}, [f"rollout.environment={SUPPORT}/agents.py:again", "rollout.max_turns=2"]),
     "dynamic": ("llama", {}, ["train.dynamic_sampling=2", f"rewards={SUPPORT}/rewards.py:low_ids_of_odd_sums"]),
 }
 OBJECTIVES = ("gspo", "cispo", "sapo", "dynamic")
@@ -117,6 +118,7 @@ CASES = [
     *(Case(4, "two samples", layout) for layout in ("", "zero3", "sp2 zero2", "sp4", "sp4 zero3 recompute")),
     *(Case(2, "clipped", layout) for layout in ("sp2", "zero1", "zero2 offload", "zero3")),
     Case(2, "untied", "json"),
+    *(Case(2, "episodes", layout) for layout in ("sp2", "zero3 recompute")),
     *(Case(2, job, "zero3 recompute") for job in OBJECTIVES),
     *(Case(2, job, "sp2", "zero2") for job in OBJECTIVES),
     *(

@@ -33,6 +33,7 @@ CASES = {  # An architecture, changes to it, and overrides.
     "deep sleep, no update": ("llama", {}, f"rollout.sleep_level=2 rewards={SUPPORT}/rewards.py:constant train.beta=0"),
     "merged": ("llama", {}, f"{SPLIT} rollout.sleep_level=2 train.lora=true parallel.sharding=zero3"),
     "adapter": ("qwen3", NO_WINDOW, f"{SPLIT} train.lora.rank=3 parallel.sharding=zero3 {OFFLOAD}"),
+    "episodes": ("llama", {}, f"{SPLIT} rollout.sleep_level=2 rollout.environment={SUPPORT}/agents.py:again"),
     "some adapters": ("llama", {}, "train.lora.targets=[v_proj,down_proj]"),
 }
 FAULTS = {"ignores_weights": "does not hold them", "keeps_its_cache": "did not clear its prefix cache"}

@@ -25,7 +25,7 @@ from infra.reporting import Reporter
 from infra.run import open_run
 from tests.support import tiny
 from tests.support.processes import finish, grpo, listening_addresses, nothing_left_behind, start
-from tests.support.project import Project, metrics, tensors
+from tests.support.project import SUPPORT, Project, metrics, tensors
 from tests.support.web import serving
 from tests.vllm.proxy import Proxy, answers
 
@@ -82,6 +82,15 @@ def test_the_engine_follows_large_updates_and_no_two_samples_share_a_seed(projec
     assert all(line["sync_seconds"] > 0 for line in read_lines(run.metrics))
     assert list(run.scratch.glob("grpo-weights-*")) == []
     assert project.train(via(proxy), *LARGE_UPDATES, run="again").completions.read_text() == run.completions.read_text()
+
+
+def test_episodes_take_one_sync_a_step(project, proxies):
+    proxy = proxies()
+    episodes = f"rollout.environment={SUPPORT}/agents.py:again", "rollout.max_episode_tokens=76"
+    run = project.train(via(proxy), *LARGE_UPDATES, *episodes)
+    assert_on_policy(run)
+    assert len(proxy.bodies("/v1/completions")) == sum(8 * line["turns"] for line in metrics(run)) > 3 * 8
+    assert len(proxy.bodies("reload_weights")) == 3
 
 
 @pytest.mark.parametrize(("rank", "whole_syncs", "adapter_syncs"), [(3, 2, 3), (17, 3, 0)])

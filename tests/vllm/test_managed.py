@@ -1,15 +1,20 @@
 """The server that a run starts for itself."""
 
+import json
 import sys
+from contextlib import contextmanager
 
 import httpx
 import pytest
 
+from grpo_core.errors import RewardError
 from grpo_core.files import read_json, read_lines
+from grpo_core.rewards.trial import score_file
 from grpo_core.rollout.vllm import settings as vllm_settings
 from infra.child import Child
 from infra.environment import child_environment
 from infra.services import free_port, is_healthy
+from tests.support import tiny
 from tests.support.flows import LEARNS
 from tests.support.processes import PATIENCE, grpo, listening_addresses, start, wait_for
 from tests.support.project import metrics
@@ -39,20 +44,41 @@ def test_the_flow_learns_through_a_server_that_is_killed_on_the_way(project, pro
 
     assert grpo("export", "job.yaml", "served", cwd=project.path).returncode == 0
     line = next(read_lines(run.evaluation))
-    assert _answer_of_vllm_serve(project.path / "served", line["prompt"]) == line["candidate"]["completion"]
+    with _vllm_serve(project.path / "served") as url:
+        request = {"messages": [{"role": "user", "content": line["prompt"]}], "max_tokens": 12, "temperature": 0}
+        reply = httpx.post(f"{url}/v1/chat/completions", json=request, trust_env=False, timeout=60).json()
+        assert reply["choices"][0]["message"]["content"] == line["candidate"]["completion"]
+        _check_it_as_a_judge(project, url)
 
 
-def _answer_of_vllm_serve(model, question):
+def _check_it_as_a_judge(project, url):
+    """It speaks noise, unless vLLM holds it to a digit or to letters."""
+
+    def verdicts(characters, **more):
+        request = {"max_tokens": 1, "temperature": 1, "allowed_token_ids": list(map(tiny.TOKENS.index, characters))}
+        options = {"url": url, "model": str(project.path / "served"), "scale": 9, "request": request, **more}
+        config = project.config(f"rewards={json.dumps({'use': 'judge', 'options': options})}")
+        file = project.write_rows([{"prompt": "1 + 1?", "completion": str(n)} for n in range(6)], "answers.jsonl")
+        return [line["reward"] for line in score_file(config, file)]
+
+    assert set(verdicts("39")) <= {1 / 3, 1.0}
+    assert verdicts("xyz", max_unreadable=1) == [None] * 6
+    with pytest.raises(RewardError, match="no readable verdict"):
+        verdicts("xyz")
+    with pytest.raises(RewardError, match="answered 404"):
+        verdicts("39", model="another")
+
+
+@contextmanager
+def _vllm_serve(model):
     port, log = free_port(0), model.with_name("served.log")
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), "--host=127.0.0.1"]
-    command += [f"--port={port}", "--dtype=float32", "--enforce-eager", "--max-model-len=128"]
+    command += [f"--port={port}", "--dtype=float32", "--enforce-eager", "--max-model-len=1024"]
     command += ["--kv-cache-memory-bytes=10000000"]
     with Child(command, child_environment() | vllm_settings.ENVIRONMENT | vllm_settings.NO_TELEMETRY, log) as server:
         wait_for(lambda: is_healthy(f"http://127.0.0.1:{port}") or server.has_ended)
         assert not server.has_ended, log.read_text()
-        request = {"messages": [{"role": "user", "content": question}], "max_tokens": 12, "temperature": 0}
-        reply = httpx.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=request, trust_env=False, timeout=60)
-    return reply.json()["choices"][0]["message"]["content"]
+        yield f"http://127.0.0.1:{port}"
 
 
 def test_a_server_that_dies_at_start_up_is_quoted(project):

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 
@@ -34,6 +35,7 @@ class Server:
 
     def __init__(self, url: str, timeout: float, token: str | None = None) -> None:
         self.url, self.timeout, self._token = url, timeout, token
+        self.host = urlsplit(url).hostname or ""
 
     def __str__(self) -> str:
         return f"The rollout server at {self.url}"
@@ -108,7 +110,7 @@ class Server:
                 f"{self} serves {card['root']}, and this run trains {plan.model.name}. Start it on that model; "
                 f"if it is the same one, with --served-model-name {PurePosixPath(plan.model.name).name}."
             )
-        if card["max_model_len"] < (needed := plan.config.longest_sequence):
+        if card["max_model_len"] < (needed := plan.window):
             raise InputError(
                 f"{self} has a window of {card['max_model_len']} tokens, and data.max_prompt_tokens and "
                 f"rollout.max_new_tokens need {needed}. Lower them, or start it with --max-model-len {needed}."

@@ -29,7 +29,7 @@ class ColocatedEngine:
         self._shard = Shard(world.rank % self._rollout.tensor_parallel, self._rollout.tensor_parallel)
         self._adapter_folder = scratch / f"adapter-{world.rank}"
         self._adapter: Any = None
-        self.sync_seconds = 0.0
+        self.sync_seconds, self._is_awake = 0.0, False
 
         progress.phase("load", "vLLM")
         os.environ.update(settings.ENVIRONMENT | dict(os.environ) | settings.NO_TELEMETRY)
@@ -53,15 +53,21 @@ class ColocatedEngine:
         """The ranks of a tensor-parallel group are one engine: each must send all their requests, in one order."""
         first = self._world.rank - self._shard.rank
         shares = self._world.gather([list(requests)])[first : first + self._shard.size]
-        with self._awake():
+        with self.kept_ready():
             progress.phase("sample")
             completions = self._sample([request for share in shares for request in share], sampling)
         start = sum(map(len, shares[: self._shard.rank]))
         return completions[start : start + len(requests)]
 
     @contextmanager
-    def _awake(self) -> Iterator[None]:
-        """The cache wakes last, into the room that the trainer's weights leave once they have been sent."""
+    def kept_ready(self) -> Iterator[None]:
+        """Calls of `generate` inside this share one waking, and the prefix cache.
+
+        The cache wakes last, into the room that the trainer's weights leave once they have been sent.
+        """
+        if self._is_awake:
+            yield
+            return
         start, offloaded = time.perf_counter(), ExitStack()
         progress.phase("sync")
         offloaded.enter_context(self._offload.optimizer())
@@ -73,7 +79,9 @@ class ColocatedEngine:
         if not self._llm.reset_prefix_cache():
             raise GrpoError("vLLM did not clear its prefix cache, so old weights would linger in the samples.")
         self.sync_seconds += time.perf_counter() - start
+        self._is_awake = True
         yield  # After an error the process ends at once, so nothing is put back.
+        self._is_awake = False
         self._sleep()
         if self._plan.sleep_level == 2:
             self._holdings.forget()

@@ -3,42 +3,18 @@
 import asyncio
 import math
 import os
-import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent import futures
-from concurrent.futures import Future
-from typing import TypeVar
 
 from grpo_core import progress
+from grpo_core.background import in_background, result_of
+from grpo_core.errors import GrpoError
+from grpo_core.network import is_loopback
 from grpo_core.planning.plan import Plan
 from grpo_core.rollout.vllm.client import Server, ServerError
 from grpo_core.rollout.vllm.settings import TOKEN_VARIABLE
 
-T = TypeVar("T")
-
 _STRAGGLER_SECONDS = 30  # How long the others may take once one server is ready.
-
-
-def in_background(work: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's, this thread cannot block the exit of the process."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
-
-
-def result_of(future: Future[T], meanwhile: Callable[[], None] = progress.tick) -> T:
-    """Only for work with deadlines of its own: those name the server, where a stall would name this rank."""
-    while not futures.wait([future], timeout=0.2).done:
-        meanwhile()
-    return future.result()
 
 
 class Fleet:
@@ -80,6 +56,19 @@ class Fleet:
                 self._notice(f"{str(error).rstrip('.')}. Its work moves to the other servers.")
 
         await asyncio.gather(*map(attempt, list(self.servers)))
+
+    async def once_visible(self, server: Server, load: Callable[[], Awaitable[object]]) -> None:
+        """A server on another machine may see new files late. Asking for its health raises if it is gone instead."""
+        deadline = time.monotonic() + (0 if is_loopback(server.host) else self._plan.config.guard.disk_seconds)
+        while True:
+            try:
+                await load()
+                return
+            except (ServerError, GrpoError):
+                if time.monotonic() >= deadline:
+                    raise
+            await server.call("/health", method="GET")
+            await asyncio.sleep(1)
 
     def on_each(self, action: Callable[[Server], Awaitable[object]]) -> None:
         result_of(in_background(lambda: asyncio.run(self.each(action))))

@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from grpo_core import progress
+from grpo_core.background import in_background, result_of
 from grpo_core.errors import GrpoError, InputError
 from grpo_core.planning.plan import Plan
 from grpo_core.rollout.engine import Completion, Request, Sampling
 from grpo_core.rollout.vllm.checksums import Checksums, Shard
 from grpo_core.rollout.vllm.client import Server, ServerError
 from grpo_core.rollout.vllm.dispatch import Dispatch
-from grpo_core.rollout.vllm.fleet import Fleet, in_background, result_of
+from grpo_core.rollout.vllm.fleet import Fleet
 from grpo_core.rollout.vllm.transfer import NcclSender, send_adapter, send_files
 from grpo_core.rollout.vllm.weights import Holdings, Parcel, PolicyWeights
 from grpo_core.world import World

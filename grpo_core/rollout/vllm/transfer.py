@@ -2,22 +2,22 @@
 
 import asyncio
 import shutil
-import socket
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import torch
 from torch import Tensor
 
 from grpo_core import teardown
+from grpo_core.background import in_background
 from grpo_core.errors import GrpoError
+from grpo_core.network import address_facing
 from grpo_core.rollout.vllm.client import Server, ServerError
-from grpo_core.rollout.vllm.fleet import Fleet, in_background
+from grpo_core.rollout.vllm.fleet import Fleet
 from grpo_core.rollout.vllm.settings import ADAPTER
 from grpo_core.rollout.vllm.weights import PolicyWeights, write_adapter
 from grpo_core.saving import NamedTensors, write_tensors
@@ -32,7 +32,7 @@ def send_files(fleet: Fleet, tensors: NamedTensors, folder: Path) -> None:
 
     async def load(server: Server) -> None:
         try:
-            await server.run_on_workers("reload_weights", weights_path=str(folder))
+            await fleet.once_visible(server, lambda: server.run_on_workers("reload_weights", weights_path=str(folder)))
         except ServerError as error:
             raise ServerError(f"{error}. {_UNSHARED.format(folder)}") from None
 
@@ -48,7 +48,8 @@ def send_adapter(fleet: Fleet, tensors: NamedTensors, folder: Path) -> None:
         with suppress(GrpoError):  # At first there is none.
             await server.call("/v1/unload_lora_adapter", {"lora_name": ADAPTER})
         try:
-            await server.call("/v1/load_lora_adapter", {"lora_name": ADAPTER, "lora_path": str(folder)})
+            adapter = {"lora_name": ADAPTER, "lora_path": str(folder)}
+            await fleet.once_visible(server, lambda: server.call("/v1/load_lora_adapter", adapter))
         except GrpoError as error:
             raise GrpoError(f"{error}. {_UNSHARED.format(folder)}") from None
 
@@ -95,7 +96,7 @@ class NcclSender:
         for route in ("/start_weight_update", "/finish_weight_update", "/shutdown_weight_transfer_engine"):
             with suppress(ServerError):
                 asyncio.run(self._server.call(route))
-        address, port = _endpoint_facing(self._server.url)
+        address, port = address_facing(self._server.host).if_free()
         meeting = NCCLTrainerInitInfo(address, port, world_size=1 + self._server.description.workers, rank=0)
         engine = WeightTransferTrainerFactory.trainer_init(meeting, client=self, source=source)
         teardown.register(self._disconnect)
@@ -137,11 +138,3 @@ class NcclSender:
 
     def finish_weight_update(self, weight_version: str | None = None) -> None:
         self._call("/finish_weight_update", weight_version=weight_version)
-
-
-def _endpoint_facing(url: str) -> tuple[str, int]:
-    """Return our address on the route to a server, and a free port on it. Connecting a UDP socket sends nothing."""
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((urlsplit(url).hostname, urlsplit(url).port or 80))
-        with socket.create_server((probe.getsockname()[0], 0)) as listener:
-            return listener.getsockname()

@@ -1,0 +1,60 @@
+"""The keys for Slurm. Their patterns keep each value to one word of one line of a job script."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from grpo_core.config.base import Settings, list_of
+
+_NAME = r"^\w[\w.,@+-]*$"
+_OPTION = re.compile(r"--([a-z][a-z-]*)(=[^\"'\\\x00-\x1f\x7f]*)?")
+_TIME = re.compile(r"(\d+-)?\d+(:\d+){0,2}")
+_OURS = ("nodes", "ntasks", "ntasks-per-node", "output", "error", "open-mode", "export", "wrap", "array", "wait")
+
+
+class SlurmSettings(Settings):
+    partition: str | None = Field(None, pattern=_NAME)
+    """Unset, like the account and the time limit: the cluster's default."""
+    account: str | None = Field(None, pattern=_NAME)
+    """The account that is charged."""
+    time_limit: str | None = None
+    """Of each job, in quotes, such as `"4:00:00"`. Training saves before it, and goes on in a new job."""
+    gpus: int | None = Field(None, ge=0)
+    """GPUs on each training node; 0 trains on CPUs. Unset: `parallel.processes`."""
+    gpu_type: str | None = Field(None, pattern=_NAME)
+    """Such as `h100`."""
+    gpu_memory_gb: float = Field(80, gt=0)
+    """What planning takes a GPU to have, since it runs where there may be none."""
+    cpus: int | None = Field(None, ge=1)
+    """Cores on each node."""
+    setup: Annotated[list[str], list_of()] = []
+    """Lines of shell that each job begins with, such as `module load cuda`. They are stored, so hold no secret."""
+    options: Annotated[list[str], list_of()] = []
+    """Further options for `sbatch`, such as `[--mem=0, --qos=high]`."""
+    servers: int = Field(1, ge=1, le=1024)
+    """With `rollout.engine: vllm_server`, the nodes that each get a server of `rollout.tensor_parallel` GPUs."""
+    save_seconds: float = Field(300, ge=0)
+    """How long before the time limit the last step should end, so that it can be saved."""
+    python: str | None = None
+    """The interpreter on the nodes. Unset: the one that runs the flow, under the same path."""
+    address: str | None = None
+    """`HOST` or `HOST:PORT`, at which the nodes reach the flow. Unset: a free port on its route to the controller."""
+
+    @field_validator("time_limit", mode="before")
+    @classmethod
+    def _as_slurm_reads_it(cls, value: Any) -> Any:
+        """Without quotes, YAML reads 4:00:00 as 14,400, which Slurm would take for minutes."""
+        if value is not None and not (isinstance(value, str) and _TIME.fullmatch(value)):
+            raise ValueError('write it in quotes, as "4:00:00" or "2-00:00:00"')
+        return value
+
+    @field_validator("options")
+    @classmethod
+    def _plain_options(cls, options: list[str]) -> list[str]:
+        for option in options:
+            if not (match := _OPTION.fullmatch(option)):
+                raise ValueError(f"write {option[:80]!r} as --name or --name=value, on one line and without quotes")
+            if match[1] in _OURS:
+                raise ValueError(f"--{match[1]} is decided by the run. Remove it")
+        return options

@@ -1,0 +1,119 @@
+"""The chat template between turns: which tokens carry a conversation on, and which tools a turn calls.
+
+The template is only ever applied to a stand-in conversation. What the policy wrote stays the tokens that it chose.
+"""
+
+import copy
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from grpo_core.data.prepare import apply_template
+from grpo_core.data.rows import Message
+from grpo_core.errors import InputError, first_line
+
+_MARK = "STAND-IN-ANSWER"
+_QUESTION = {"role": "user", "content": "Why?"}
+
+
+class MalformedCall(Exception):
+    pass
+
+
+class Template:
+    """`options` are the template's variables, with the tools' schemas under `tools`."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any], *, has_tools: bool) -> None:
+        self._tokenizer, self._options, self._name = tokenizer, options, tokenizer.name_or_path
+        if not tokenizer.chat_template:
+            raise InputError(f"Several turns need a chat template, and {self._name} has none. Take a chat model.")
+        self._grammar = self._response_template() if has_tools else None
+        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        specials = {*tokenizer.all_special_tokens, *added}
+        self._special = re.compile("|".join(re.escape(token) for token in specials if len(token) > 1) or "(?!)")
+
+    def bridge(self, replies: Sequence[Message], ended_by_itself: bool, stop_ids: frozenset[int]) -> list[int]:
+        """Return what goes between one turn of the policy and its next: that turn's end, the replies and a cue."""
+        defused = [reply | {"content": self._defused(reply["content"])} for reply in replies]
+        token_ids = self._tokenizer.encode(self._bridge_text(defused), add_special_tokens=False, verbose=False)
+        return token_ids[1:] if ended_by_itself and stop_ids.intersection(token_ids[:1]) else token_ids
+
+    def _defused(self, text: str) -> str:
+        """A tool's output is text. Spelled with a space, a control token in it cannot end the turn or forge one."""
+        text = text.encode(errors="replace").decode()
+        return self._special.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text)
+
+    def _bridge_text(self, replies: Sequence[Message]) -> str:
+        return self._render([_QUESTION, {"role": "assistant", "content": _MARK}, *replies]).partition(_MARK)[2]
+
+    def _render(self, messages: list[Message]) -> str:
+        return apply_template(messages, self._tokenizer, self._options)
+
+    def calling_turn(self, text: str, context: list[int]) -> Message | None:
+        """Return a turn as a message with `tool_calls`, if it has any. `text` keeps the turn's control tokens."""
+        if self._grammar is None:
+            return None
+        try:
+            prefix = self._tokenizer.decode([i for i in context if i < len(self._tokenizer)])
+            turn = self._tokenizer.parse_response(text, self._grammar, prefix=prefix, tools=self._options["tools"])
+        except Exception as error:  # Also RecursionError, from JSON without end.
+            raise MalformedCall(first_line(error)[:200]) from None
+        for call in turn.get("tool_calls") or []:
+            match call:
+                case {"function": {"name": str(), **rest}} if isinstance(rest.get("arguments") or {}, dict):
+                    continue
+            raise MalformedCall("a call needs a name, and arguments as an object")
+        return turn | {"content": turn.get("content") or ""} if turn.get("tool_calls") else None
+
+    def _response_template(self) -> Any:
+        """The model's own grammar of replies, or else TRL's for this template. The saved tokenizer stays as it was."""
+        if own := getattr(self._tokenizer, "response_template", None):
+            return own
+        from trl.chat_template_utils import add_response_schema
+
+        try:
+            return add_response_schema(copy.copy(self._tokenizer)).response_template
+        except ValueError:
+            raise InputError(
+                f"Neither {self._name} nor TRL says how its tool calls are read. Take a model that was made for tools, "
+                "or save its tokenizer with a `response_template`."
+            ) from None
+
+    def check(self, *, has_environment: bool, keeps_history: bool) -> None:
+        """Refuse a template that cannot carry these replies, or that would show the model another past than we do."""
+        try:
+            if has_environment:
+                self._check({}, {"role": "user", "content": "Again."}, keeps_history)
+            if self._grammar:
+                name = self._options["tools"][0]["function"]["name"]
+                if name not in self._render([_QUESTION]):
+                    raise InputError(f"The chat template of {self._name} offers no tools. Take a model made for them.")
+                call = {"type": "function", "function": {"name": name, "arguments": {}}}
+                self._check({"tool_calls": [call]}, {"role": "tool", "name": name, "content": "Done."}, keeps_history)
+        except InputError:
+            raise
+        except Exception as error:
+            raise self._cannot_go_on(first_line(error)) from None
+
+    def _check(self, calls: Message, reply: Message, keeps_history: bool) -> None:
+        cue = self._render([_QUESTION])
+        thought = {"<think>": "So.\n</think>\n\n", "</think>": ""}
+        answer = next((t for end, t in thought.items() if cue.rstrip().endswith(end)), "<think>\nSo.\n</think>\n\n")
+        answer += "" if calls else "Because."
+        turn = {"role": "assistant", "content": answer, **calls}
+        whole, bridge = self._render([_QUESTION, turn, reply]), self._bridge_text([reply])
+        if reply["content"] not in bridge or not whole.endswith(bridge):
+            raise self._cannot_go_on(f"a {reply['role']} message is left out, or depends on the turn before it")
+        # Some templates have no place for words beside a call, wherever it stands. That is no rewriting.
+        expected = cue + answer * (not calls or "So." in self._render([_QUESTION, turn]))
+        if not keeps_history and not "".join(whole.split()).startswith("".join(expected.split())):
+            raise InputError(
+                f"The chat template of {self._name} rewrites earlier turns once a {reply['role']} message follows, as "
+                "Qwen3's drops earlier thinking. Training shows the model its turns as it wrote them, which serving "
+                "with this template would not. To train so all the same, set rollout.keep_history=true."
+            )
+
+    def _cannot_go_on(self, why: str) -> InputError:
+        return InputError(f"The chat template of {self._name} cannot carry a conversation on ({why}). Take another.")

@@ -1,0 +1,51 @@
+"""A process that runs tools, one call at a time: `python -m grpo_core.episodes.tool_worker FILE.py:NAME ...`.
+
+It reads a call as a line of JSON and answers with another. It stays light, since a time-out costs a new one.
+"""
+
+import inspect
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from grpo_core.user_code import callable_in, import_file
+
+LONGEST_RESULT = 100_000
+
+
+def load_tools(uses: Sequence[str]) -> dict[str, Callable[..., Any]]:
+    pairs = [use.rpartition(":")[::2] for use in uses]
+    modules = {file: import_file(Path(file), "tool") for file in dict(pairs)}
+    return {name: callable_in(modules[file], name) for file, name in pairs}
+
+
+def _result_of(tool: Callable[..., Any], arguments: dict[str, Any]) -> tuple[bool, str]:
+    try:
+        result = tool(**arguments)
+        if inspect.iscoroutine(result):
+            import asyncio
+
+            result = asyncio.run(result)
+        return True, result if isinstance(result, str) else json.dumps(result, default=str, ensure_ascii=False)
+    except BaseException as error:
+        return False, f"{type(error).__name__}: {error}"
+
+
+def main(uses: Sequence[str]) -> None:
+    calls, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # A tool may read and print without touching the calls.
+    os.dup2(2, 1)
+    tools = load_tools(uses)
+    answers.write("ready\n")
+    for line in calls:
+        name, arguments = json.loads(line)
+        worked, text = _result_of(tools[name], arguments)
+        answers.write(json.dumps([worked, text[:LONGEST_RESULT]]) + "\n")
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

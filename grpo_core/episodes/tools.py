@@ -1,0 +1,85 @@
+"""`rollout.tools`. They run in worker processes, as only a process can be stopped in the middle of `9**9**9`."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+from asyncio.subprocess import PIPE, Process
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from grpo_core.episodes.tool_worker import LONGEST_RESULT, load_tools
+from grpo_core.errors import GrpoError, InputError, first_line
+
+
+def tool_schemas(uses: Sequence[str]) -> list[dict[str, Any]]:
+    from transformers.utils import get_json_schema
+
+    schemas = []
+    for name, tool in load_tools(uses).items():
+        try:
+            schemas.append(get_json_schema(tool))
+        except Exception as error:
+            raise InputError(
+                f"The tool {name} cannot be described to the model ({first_line(error)}). Give each parameter a type, "
+                "and a line under `Args:` in the docstring."
+            ) from None
+        schemas[-1]["function"]["name"] = name
+    return schemas
+
+
+class Toolbox:
+    """Use it from one event loop."""
+
+    def __init__(self, uses: Sequence[str], seconds: float, workers: int, start_seconds: float) -> None:
+        self._uses, self._seconds, self._start_seconds = uses, seconds, start_seconds
+        self._names = [use.rpartition(":")[2] for use in uses]
+        self._seats = asyncio.Semaphore(workers)
+        self._idle: list[Process] = []
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> tuple[str, str | None]:
+        """Return what the model is told, and under which count that falls if it went wrong."""
+        if name not in self._names:
+            return f"Error: there is no tool '{name[:80]}'. There are: {', '.join(self._names)}.", "tool_malformed"
+        async with self._seats:
+            worker = self._idle.pop() if self._idle else await self._new_worker()
+            assert worker.stdin and worker.stdout
+            try:
+                async with asyncio.timeout(self._seconds):
+                    worker.stdin.write(json.dumps([name, arguments], default=str).encode() + b"\n")
+                    worked, text = json.loads(await worker.stdout.readline())
+            except TimeoutError:
+                await _end(worker)
+                return f"Error: the tool did not answer within {self._seconds:g} s.", "tool_timeouts"
+            except (ValueError, OSError):
+                await _end(worker)
+                return "Error: the tool's process died.", "tool_errors"
+            self._idle.append(worker)
+        return (text, None) if worked else (f"Error: {text}", "tool_errors")
+
+    async def close(self) -> None:
+        while self._idle:
+            await _end(self._idle.pop())
+
+    async def _new_worker(self) -> Process:
+        """Its imports do not count against a call's time."""
+        command = [sys.executable, "-P", "-m", "grpo_core.episodes.tool_worker", *self._uses]
+        longest_line = 16 * LONGEST_RESULT
+        worker = await asyncio.create_subprocess_exec(
+            *command, stdin=PIPE, stdout=PIPE, limit=longest_line, start_new_session=True
+        )
+        assert worker.stdout
+        with suppress(TimeoutError):
+            if await asyncio.wait_for(worker.stdout.readline(), self._start_seconds):
+                return worker
+        await _end(worker)
+        raise GrpoError(f"The file of the tool {self._names[0]} fails or hangs when it is imported. See this log.")
+
+
+async def _end(worker: Process) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(worker.pid, signal.SIGKILL)  # With whatever the tool has started.
+    with suppress(TimeoutError):
+        await asyncio.wait_for(worker.wait(), 5)
