@@ -6,7 +6,7 @@ INSTALL := DS_ACCELERATOR=cpu $(BIN)/pip install --quiet --disable-pip-version-c
 # Without cached bytecode, every process that we start takes twice as long to import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install lint test test-guards test-layouts test-nightly test-slow test-install test-vllm chaos benchmark gpu-check config-doc
+.PHONY: demo install lint test test-guards test-layouts test-nightly test-slow test-install test-vllm test-cluster chaos benchmark gpu-check config-doc
 
 demo: install
 	$(BIN)/grpo run examples/sums.yaml
@@ -20,7 +20,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not guards and not layouts and not nightly and not slow and not vllm" $(ARGS)
+	$(BIN)/pytest -m "not cluster and not guards and not layouts and not nightly and not slow and not vllm" $(ARGS)
 
 test-guards test-layouts test-nightly test-slow: test-%: .venv/installed-dev
 	$(BIN)/pytest -m $* $(ARGS)
@@ -29,8 +29,8 @@ test-guards test-layouts test-nightly test-slow: test-%: .venv/installed-dev
 test-install: .venv/installed-dev
 	RESOLVE_DEPENDENCIES=1 $(BIN)/pytest tests/slow/test_installed.py $(ARGS)
 
-test-vllm: .venv-vllm/installed
-	.venv-vllm/bin/python -m pytest tests/vllm $(ARGS)
+test-vllm test-cluster: test-%: .venv-vllm/installed
+	.venv-vllm/bin/python -m pytest tests/$* $(ARGS)
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from grpo_core.config import Config
+from grpo_core.files import append_lines, write_json
 from grpo_core.learner import Learner
 from grpo_core.objective import Sample
 from grpo_core.planning.plan import ModelSource
@@ -39,6 +40,20 @@ def save_tokenizer(folder: Path, vocabulary: int) -> None:
     core = Tokenizer(models.WordLevel(words, unk_token="1"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<end>").save_pretrained(folder)
+
+
+def low_ids(completion_ids: list[list[int]]) -> list[float]:
+    return [-sum(ids) / len(ids) for ids in completion_ids]
+
+
+def tiny_job(folder: Path) -> Path:
+    """Write a job on a random model of two layers, and return its config file. It learns too slowly to collapse."""
+    save_model(folder / "model", "llama", shape(32, 64, 2, (4, 2, 8), 64), torch.device("cpu"))
+    save_tokenizer(folder / "model", 64)
+    append_lines(folder / "rows.jsonl", ({"prompt": f"{n % 60 + 1} {n // 60 + 1} 5 6 7"} for n in range(600)))
+    config = {"model": "model", "data": {"train": "rows.jsonl", "holdout": 0}, "rewards": f"{__file__}:low_ids"}
+    write_json(folder / "job.yaml", config | {"rollout": {"max_new_tokens": 8}})
+    return folder / "job.yaml"
 
 
 def learner(model: Path, compute: Compute, world: World, *, recompute: bool = False, **settings: Any) -> Learner:

@@ -65,6 +65,11 @@ def _add_arguments(name: str, add: Callable[..., object]) -> None:
             add("--model", default="champion", help=f"{_MODEL}; by default the champion")
         case "rollback":
             add("--to", metavar="VERSION", type=int, help="by default the champion that the present one replaced")
+    if name == "train":
+        add("--node-rank", metavar="N", type=int, help="with parallel.nodes above 1, this node's number, from 0")
+        add("--rendezvous", metavar="HOST:PORT", help="with parallel.nodes above 1, an address of node 0")
+    if name == "plan":
+        add("--job-script", action="store_true", help="print the script of the Slurm job that trains")
     if name in ("plan", "status", "evaluate"):
         add("--json", action="store_true", help="print JSON")
     add("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="such as train.steps=20")

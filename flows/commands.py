@@ -14,16 +14,18 @@ from pathlib import Path
 from flows.display import open_display, printable
 from flows.starting import write_starter
 from flows.summaries import describe_plan, describe_result
-from grpo_core.config import Config
-from grpo_core.errors import GrpoError, first_line
+from grpo_core.config import Config, load_config
+from grpo_core.errors import GrpoError, InputError, first_line
 from grpo_core.planning.pinning import pin_model
 from grpo_core.run_folder import RunFolder
 from grpo_core.startup import quick_imports
 from infra.environment import grpo_home, row_cache
+from infra.nodes.by_hand import Place, follow_node_0, layout_of_operator
 from infra.records import Result
 from infra.run import new_run_path, open_run
 from infra.services import prefect_api
 from infra.signals import Cancelled, stop_request
+from infra.slurm.script import job_script
 from infra.stand_alone import serve_until_stopped
 from tasks.report import write_report
 from tasks.store import without_credentials
@@ -70,13 +72,39 @@ def _result_without_prefect(folder: RunFolder, began: float, error: Exception) -
 
 
 def train(config: Config, options: Namespace) -> None:
-    with open_display() as display, open_run(config, Path(options.run_dir or new_run_path(config)), display) as this:
+    if layout := layout_of_operator(config, os.environ):
+        config = load_config(options.config, [*options.overrides, *layout])
+    place = _place(config, options)
+    if place and place.node:
+        return _follow(config, place, RunFolder(Path(options.run_dir).expanduser().resolve()))
+    run_dir = Path(options.run_dir or new_run_path(config))
+    with open_display() as display, open_run(config, run_dir, display, place) as this:
         this.at_end("write the report", lambda: write_report(this.folder, this.result))
         if config.continue_from and not this.origin.parent_version:
             this.notice(f"Only `grpo run` reads the registry, so this starts from {config.model}.")
         planned = this.prepare(this.plan())
         this.train(planned, this.start_rollout(planned))
     print(f"\n{printable(describe_result(this.result))}")
+
+
+def _place(config: Config, options: Namespace) -> Place | None:
+    if config.parallel.nodes == 1 or config.launcher == "slurm":
+        if options.node_rank:
+            raise InputError("--node-rank is for several nodes without Slurm. Set parallel.nodes and launcher=local.")
+        return None
+    place = Place.of(config.parallel.nodes, options.node_rank, options.rendezvous, os.environ)
+    if not options.run_dir:
+        raise InputError("Several nodes need a run folder in common. Give each the same --run-dir, on a shared disk.")
+    return place
+
+
+def _follow(config: Config, place: Place, run: RunFolder) -> None:
+    farewell = follow_node_0(place, run, config.guard, lambda text: print(printable(text), flush=True))
+    if farewell.status == "cancelled":
+        raise Cancelled(signal.SIGTERM, farewell.reason)
+    if farewell.status == "failed":
+        raise GrpoError(farewell.reason)
+    print(f"The run is done: {printable(str(run.path))}")
 
 
 def import_swift(options: Namespace) -> None:
@@ -94,6 +122,9 @@ def rollout(config: Config, options: Namespace) -> None:
 
 
 def plan(config: Config, options: Namespace) -> None:
+    if options.job_script:
+        print(job_script(config, "train-1", "FLOW_ADDRESS", "RUN_DIR"), end="")
+        return
     model = pin_model(config.model)
     with quick_imports():
         from grpo_core.planning.planner import make_plan
@@ -107,9 +138,13 @@ def data(config: Config, options: Namespace) -> None:
     model = pin_model(config.model)
     with quick_imports():
         from grpo_core.data.prepare import Preparation
+        from grpo_core.planning.episodes import EpisodeSetup
         from grpo_core.policy.models import open_tokenizer
 
-    for split, row in Preparation(config.data, open_tokenizer(model)).rows():
+    tokenizer = open_tokenizer(model)
+    with redirect_stdout(sys.stderr):  # A tool's file may print.
+        settings = EpisodeSetup(config, tokenizer).data
+    for split, row in Preparation(settings, tokenizer).rows():
         ours = {"prompt" if isinstance(row.prompt, str) else "messages": row.prompt}
         print(json.dumps(ours | {"solution": None} | row.columns | {"split": split}, default=str))
 

@@ -119,6 +119,8 @@ def _errand(config: Config, parent: Path, reporter: Reporter) -> Iterator[Run]:
     parent.mkdir(parents=True, exist_ok=True)
     folder, has_log = Path(tempfile.mkdtemp(prefix=".grpo-", dir=parent)), False
     config = config.model_copy(update={"train": config.train.model_copy(update={"lora": None}), "log_to": []})
+    if config.launcher == "local":
+        config = config.model_copy(update={"parallel": config.parallel.model_copy(update={"nodes": 1, "sequence": 1})})
     try:
         with open_run(config, folder, reporter) as run:
             yield run

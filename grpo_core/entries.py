@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from grpo_core.config import Config
 from grpo_core.jobs import JobFolder
 from grpo_core.planning.plan import ModelSource, Plan
 from grpo_core.run_folder import RunFolder
 from grpo_core.startup import quick_imports
+
+if TYPE_CHECKING:
+    from grpo_core.evaluation import Examination
+    from grpo_core.world import World
 
 
 def pin(job: JobFolder, name: str) -> dict[str, Any]:
@@ -32,25 +36,35 @@ def prepare(
     prepare_run(RunFolder(Path(run)), settings, source, will_train=will_train, cache=Path(cache) if cache else None)
 
 
-def train(job: JobFolder, run: str, plan: dict[str, Any], urls: Sequence[str] = (), selects: bool = False) -> None:
-    with quick_imports():
-        from grpo_core.trainer import build_trainer
-        from grpo_core.world import World
+def devices(job: JobFolder) -> dict[str, Any]:
+    from grpo_core.planning.machine import gpus_have_bfloat16, visible_gpus
 
+    return {"gpus": [gpu.model_dump() for gpu in visible_gpus()], "have_bfloat16": gpus_have_bfloat16()}
+
+
+def _join(job: JobFolder, plan: Plan, sequence_size: int = 1) -> "World":
+    """Called before the long imports, so that a node which cannot reach the others is found in seconds."""
+    from grpo_core.world import World
+
+    return World.join(job.store, plan.device, sequence_size)
+
+
+def train(job: JobFolder, run: str, plan: dict[str, Any], urls: Sequence[str] = (), selects: bool = False) -> int:
+    """Return the steps that are done."""
     planned = Plan.model_validate(plan)
-    world = World.join(job.store, planned.device, planned.config.parallel.sequence)
-    build_trainer(RunFolder(Path(run)), planned, world, urls, selects=selects).train(job.stop_request.exists)
+    with quick_imports():
+        world = _join(job, planned, planned.config.parallel.sequence)
+        from grpo_core.trainer import build_trainer
+
+    trainer = build_trainer(RunFolder(Path(run)), planned, world, urls, selects=selects)
+    trainer.train(job.stop_request.exists)
+    return trainer.steps_done
 
 
 def evaluate(
     job: JobFolder, run: str, plan: dict[str, Any], checkpoint: str, baseline: dict[str, Any], urls: Sequence[str] = ()
 ) -> str:
-    with quick_imports():
-        from grpo_core import evaluation
-        from grpo_core.world import World
-
-    folder, planned = RunFolder(Path(run)), Plan.model_validate(plan)
-    examination = evaluation.Examination(folder, planned, World.join(job.store, planned.device), urls)
+    examination = _examination(job, run, plan, urls)
     candidate = str(examination.choose(Path(checkpoint)))
     examination.compare(ModelSource.model_validate(baseline), ModelSource(name=candidate))
     return candidate
@@ -64,15 +78,18 @@ def compare(
     candidate: dict[str, Any],
     urls: Sequence[str] = (),
 ) -> None:
-    with quick_imports():
-        from grpo_core.evaluation import Examination
-        from grpo_core.world import World
-
-    folder, planned = RunFolder(Path(run)), Plan.model_validate(plan)
-    examination = Examination(folder, planned, World.join(job.store, planned.device), urls)
-    examination.compare(
+    _examination(job, run, plan, urls).compare(
         ModelSource.model_validate(baseline) if baseline else None, ModelSource.model_validate(candidate)
     )
+
+
+def _examination(job: JobFolder, run: str, plan: dict[str, Any], urls: Sequence[str]) -> "Examination":
+    planned = Plan.model_validate(plan)
+    with quick_imports():
+        world = _join(job, planned)
+        from grpo_core.evaluation import Examination
+
+    return Examination(RunFolder(Path(run)), planned, world, urls)
 
 
 def merge(job: JobFolder, adapter: str, folder: str) -> None:

@@ -66,11 +66,11 @@ class Tail:
         self._offset = path.stat().st_size if from_end and path.exists() else 0
 
     def read(self) -> list[Any]:
-        """Return the records completed since the last call."""
+        """Return the records completed since the last call. NFS shows zeros where bytes have yet to arrive."""
         try:
             with self._path.open("rb") as file:
                 file.seek(self._offset)
-                whole, newline, _ = file.read().rpartition(b"\n")
+                whole, newline, _ = file.read().partition(b"\0")[0].rpartition(b"\n")
         except FileNotFoundError:
             return []
         self._offset += len(whole) + len(newline)

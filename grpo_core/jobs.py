@@ -13,7 +13,7 @@ class JobFolder:
 
     @property
     def order(self) -> Path:
-        """What to run: `entry` (module:function), its `arguments`, and the stem of the `log` names."""
+        """What to run: `entry` (module:function), the stem of the `log` names, and when it is to begin, `arguments`."""
         return self.path / "order.json"
 
     @property

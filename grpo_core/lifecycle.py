@@ -6,19 +6,22 @@ It imports nothing heavy itself, so that it reports progress, and can be asked f
 import ctypes
 import errno
 import faulthandler
+import gc
 import os
 import pkgutil
 import signal
 import sys
+import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from grpo_core import progress, teardown
 from grpo_core.errors import GrpoError, InputError
 from grpo_core.files import write_json
 from grpo_core.jobs import JobFolder
+from grpo_core.startup import quick_imports
 
 _PR_SET_PDEATHSIG = 1
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory")
@@ -26,14 +29,14 @@ _DISK_FULL = ("no space left on device", "disk quota exceeded")
 
 
 def main(job: JobFolder) -> None:
-    rank = int(os.environ.get("RANK", "0"))
     die_with_parent()
+    rank = _take_place(job.read_order().get("share"))
     _send_output_to(job.log(rank))
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, job.stacks(rank).open("w"))
     progress.report_to(job.pulse(rank), job.notices)  # Only now, as a rank with a pulse may be sent that signal.
     try:
-        order = job.read_order()
+        order = _await_arguments(job)
         result = pkgutil.resolve_name(order["entry"])(job, **order["arguments"])
         if rank == 0:
             write_json(job.result, result)
@@ -42,6 +45,31 @@ def main(job: JobFolder) -> None:
     except BaseException as error:
         _exit_at_once(error)
     progress.phase("exit")
+    gc.freeze()  # A last search for garbage among all that was imported would take over a second.
+
+
+def _take_place(share: dict[str, Any] | None) -> int:
+    """Return this process's rank. Each node has a torchrun of its own, which counts from 0."""
+    if share:
+        os.environ.update(share["variables"], RANK=str(share["first_rank"] + int(os.environ["LOCAL_RANK"])))
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:
+        signal.signal(signal.SIGTERM, lambda *_: None)  # Whatever a reward starts would inherit "ignore".
+    return int(os.environ.get("RANK", "0"))
+
+
+def _await_arguments(job: JobFolder) -> dict[str, Any]:
+    order = job.read_order()
+    if imports := order.get("imports"):
+        progress.phase("standby")
+        with quick_imports():
+            for name in imports:
+                pkgutil.resolve_name(name)
+                progress.tick()
+    while "arguments" not in order:
+        time.sleep(0.1)
+        order = job.read_order()
+    progress.phase("start")
+    return order
 
 
 def die_with_parent() -> None:

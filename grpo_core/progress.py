@@ -16,10 +16,10 @@ from typing import Literal
 
 from grpo_core.files import append_lines
 
-FailureKind = Literal["input", "fatal", "memory", "crash", "stall"]
+FailureKind = Literal["input", "fatal", "memory", "crash", "stall", "interrupted"]
 
 # Libraries do the work of these phases in single long calls, so the supervisor counts the bytes that they move.
-TRANSFER_PHASES = frozenset({"start", "download", "load", "save", "export", "register", "sync"})
+TRANSFER_PHASES = frozenset({"start", "standby", "download", "load", "save", "export", "register", "sync"})
 
 _PULSE_BYTES = 1 << 16
 _LONGEST_TEXT = 2000

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 
 from grpo_core import progress
+from grpo_core.errors import GrpoError
+from grpo_core.world_store import open_store, spans_nodes
 
 T = TypeVar("T")
 
@@ -35,16 +37,32 @@ class World:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
         if on_gpu:
             torch.cuda.set_device(device)
+        if spans_nodes():
+            progress.phase("preflight", "the first all-reduce")
+        with progress.waiting_for_peers():
+            meeting = open_store(store, rank, size, _NO_TIMEOUT)
         with progress.waiting_for_peers():
             dist.init_process_group(
                 "nccl" if on_gpu else "gloo",
-                store=dist.FileStore(str(store), size),
+                store=meeting,
                 rank=rank,
                 world_size=size,
                 timeout=_NO_TIMEOUT,
                 device_id=device if on_gpu else None,
             )
-        return cls(device, rank, size).with_sequence_size(sequence_size)
+        world = cls(device, rank, size)
+        if spans_nodes():
+            world._check_all_reduce()
+            progress.phase("start")
+        return world.with_sequence_size(sequence_size)
+
+    def _check_all_reduce(self) -> None:
+        votes = torch.eye(1, self.size, device=self.device).roll(self.rank)
+        with progress.waiting_for_peers():
+            dist.all_reduce(votes)
+            wrong = (votes[0] != 1).nonzero().flatten().tolist()
+        if wrong:
+            raise GrpoError(f"The first all-reduce garbled the part of rank {wrong[0]}. Check that node and its link.")
 
     def with_sequence_size(self, sequence_size: int) -> "World":
         group = None

@@ -67,6 +67,9 @@ class Child:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._orders.close()
         self._keeper.send_signal(signal.SIGCONT)
         try:

@@ -2,15 +2,13 @@
 
 import re
 import signal
-import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 from pydantic import BaseModel
 
 from grpo_core.errors import GrpoError
-from grpo_core.jobs import JobFolder
 from grpo_core.progress import FailureKind
 from infra.launchers import TorchrunReport
 from infra.watch import JobWatch, ProcessWatch
@@ -23,6 +21,8 @@ class Failure(BaseModel):
     """The contents of `failure.json`."""
 
     stage: str = ""
+    host: str | None = None
+    node: int | None = None
     rank: int | None = None
     step: int | None = None
     phase: str | None = None
@@ -36,7 +36,8 @@ class Failure(BaseModel):
     def __str__(self) -> str:
         if self.kind == "input":
             return self.cause
-        place = [f"{key} {value}" for key in ("rank", "step", "phase") if (value := getattr(self, key)) is not None]
+        keys = ("host", "rank", "step", "phase")
+        place = [f"{key} {value}" for key in keys if (value := getattr(self, key)) is not None]
         return f"The {self.stage} stage failed{' at ' + ', '.join(place) if place else ''}: {self.cause}"
 
 
@@ -48,9 +49,12 @@ class StageFailed(GrpoError):
 
 def _failure_of(watch: ProcessWatch, kind: FailureKind, cause: str, stack: str | None = None) -> Failure:
     step, tokens = (watch.pulse.step, watch.pulse.pass_tokens) if watch.pulse else (None, 0)
-    return Failure(
-        rank=watch.rank, step=step, phase=watch.phase, cause=cause, kind=kind, stack=stack, pass_tokens=tokens
-    )
+    where = {"host": watch.host, "node": watch.node, "rank": watch.rank, "step": step, "phase": watch.phase}
+    return Failure.model_validate(where | {"cause": cause, "kind": kind, "stack": stack, "pass_tokens": tokens})
+
+
+def follows_from_another(failure: Failure) -> bool:
+    return failure.kind == "crash" and bool(_LOST_PEER.search(failure.cause))
 
 
 def diagnose_exit(watch: JobWatch, status: int | None, log: str, *, under_torchrun: bool, oom_killed: bool) -> Failure:
@@ -64,7 +68,7 @@ def diagnose_exit(watch: JobWatch, status: int | None, log: str, *, under_torchr
         key=lambda pair: pair[0],
     )
     for _, failure in recorded:
-        if failure.kind != "crash" or not _LOST_PEER.search(failure.cause):
+        if not follows_from_another(failure):
             return failure
     if not under_torchrun:
         return _death(watch.ranks[0], "the process", status, oom_killed)
@@ -79,7 +83,7 @@ def diagnose_exit(watch: JobWatch, status: int | None, log: str, *, under_torchr
         else:
             died_alone = rank.was_gone and not rank.pulse.failure and rank.pulse.pid not in report.ended_by_torchrun
         if died_alone and "SignalException" not in log:
-            return _death(rank, f"rank {number}", report.statuses.get(number), oom_killed)
+            return _death(rank, f"rank {rank.rank}", report.statuses.get(number), oom_killed)
     if recorded:
         return recorded[0][1]
     last_line = (log.strip().splitlines() or ["it left no message"])[-1]
@@ -108,15 +112,16 @@ def oom_kills() -> int:
     return 0
 
 
-def diagnose_stall(watch: JobWatch, job: JobFolder) -> Failure:
+def diagnose_stall(watch: JobWatch, collect_stacks: Callable[[], dict[int, str]]) -> Failure:
     """Name the rank that the others are waiting for."""
     if watch.unstarted:
-        silence = f"no progress for {watch.launcher.silent_seconds:.0f} s"
-        return _failure_of(watch.unstarted[0], "stall", f"the process stalled before it started: {silence}")
-    stacks = collect_stacks(watch, job)
+        slowest = max(watch.unstarted, key=lambda rank: rank.silent_seconds)
+        silence = f"no progress for {slowest.silent_seconds:.0f} s"
+        return _failure_of(slowest, "stall", f"the process stalled before it started: {silence}")
+    stacks = collect_stacks()
 
     def in_collective(rank: ProcessWatch) -> bool:
-        main_thread = stacks[rank.rank].rpartition("hread 0x")[2]
+        main_thread = stacks.get(rank.rank or 0, "").rpartition("hread 0x")[2]
         return bool(_INSIDE_A_COLLECTIVE.search(main_thread))
 
     def innocence(rank: ProcessWatch) -> tuple[object, ...]:
@@ -132,20 +137,4 @@ def diagnose_stall(watch: JobWatch, job: JobFolder) -> Failure:
         cause += "; the process is stopped (SIGSTOP or a debugger)"
     elif stuck.is_waiting and in_collective(stuck) and len(watch.ranks) > 1:
         cause += "; every rank is waiting for the others, which points to a device or the link between them"
-    return _failure_of(stuck, "stall", cause, stacks[stuck.rank] or None)
-
-
-def collect_stacks(watch: JobWatch, job: JobFolder) -> dict[int | None, str]:
-    """Have each rank dump its threads' stacks, and add them to its log. A stopped process cannot answer."""
-    for rank in watch.ranks:
-        if rank.process and not rank.is_stopped:
-            with suppress(psutil.Error):
-                rank.process.send_signal(signal.SIGUSR1)
-    time.sleep(1)
-    stacks: dict[int | None, str] = dict.fromkeys(range(len(watch.ranks)), "")
-    for number in range(len(watch.ranks)):
-        with suppress(OSError):
-            stacks[number] = job.stacks(number).read_text(errors="replace")
-            with job.log(number).open("a") as log:
-                log.write(f"\nStacks when the job was ended:\n{stacks[number] or 'none could be had'}\n")
-    return stacks
+    return _failure_of(stuck, "stall", cause, stacks.get(stuck.rank or 0) or None)

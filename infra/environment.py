@@ -1,6 +1,7 @@
 """The environment that our processes run in."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +19,8 @@ NO_TELEMETRY = {
     "WANDB_ERROR_REPORTING": "false",
 }
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
-_OF_ANOTHER_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+# torchrun would take any PET variable for an option of its own.
+_OF_ANOTHER_JOB = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|PET_\w+|GRPO_STORE")
 
 
 def grpo_home() -> Path:
@@ -47,7 +49,7 @@ def child_environment(processes: int = 1) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }
-    inherited = {key: value for key, value in os.environ.items() if key not in _OF_ANOTHER_JOB}
+    inherited = {key: value for key, value in os.environ.items() if not _OF_ANOTHER_JOB.fullmatch(key)}
     # A safe path keeps the user's own `tasks.py` or `infra/` from hiding ours.
     return defaults | inherited | NO_TELEMETRY | {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
 

@@ -44,7 +44,7 @@ def main() -> None:
             preexec_fn=die_with_parent,
         )
     _tell(child.pid)
-    while (status := _reap(child.pid)) is None and not select.select([sys.stdin], [], [], 0.05)[0]:
+    while (status := _reap(child.pid)) is None and not select.select([sys.stdin], [], [], 0.1)[0]:
         pass
     if status is not None:
         _tell(status)
@@ -73,12 +73,12 @@ def _reap(child: int) -> int | None:
     return result
 
 
-def marked(marker: str) -> list[psutil.Process]:
+def marked(marker: str, variable: str = MARKER) -> list[psutil.Process]:
     """Find a keeper's descendants by the mark in their environment, for when they cannot be found as its children."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if process.uids().real == os.getuid() and process.environ().get(MARKER) == marker:
+            if process.uids().real == os.getuid() and process.environ().get(variable) == marker:
                 found.append(process)
     return found
 

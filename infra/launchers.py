@@ -18,10 +18,14 @@ def single_process(job: JobFolder) -> list[str]:
     return [sys.executable, "-m", "grpo_core.lifecycle", str(job.path)]
 
 
-def torchrun(job: JobFolder, processes: int) -> list[str]:
+def torchrun(job: JobFolder, processes: int, *, outlives_sigterm: bool = False) -> list[str]:
+    """Slurm sends SIGTERM to every process of a job, and ranks that died of it could not save."""
+    deaf = ["/bin/sh", "-c", "trap '' TERM; exec \"$@\"", "sh"]
     return [
+        *(deaf if outlives_sigterm else []),
         *(sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={processes}"),
         "--max-restarts=0",  # One layer retries, and it is ours.
+        *(["--signals-to-handle=SIGINT"] if outlives_sigterm else []),
         *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={job.path / 'rendezvous'}"),
         *("--local-addr=127.0.0.1", f"--log-dir={job.path / 'torchrun'}"),
         *("--module", "grpo_core.lifecycle", str(job.path)),

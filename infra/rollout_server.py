@@ -1,11 +1,9 @@
 """Stock `vllm serve` under a keeper: the managed server of a run, and the one of `grpo rollout`."""
 
-import ipaddress
-import itertools
 import json
+import math
 import re
 import signal
-import socket
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -13,23 +11,17 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from grpo_core.errors import InputError
+from grpo_core.network import Address
 from grpo_core.rollout.vllm import settings
 from infra.child import Child
 from infra.diagnosis import Failure
-from infra.services import is_healthy
+from infra.services import free_port, is_healthy
+from infra.supervisor import new_log
 from infra.watch import ProcessWatch
 
 _TAIL_BYTES, _TAIL_LINES = 1 << 16, 12
 _EXCEPTION = re.compile(r"\b[\w.]*(?:Error|Exception): \S.*|\berror: \S.*")
 _ENVIRONMENT = {"VLLM_SERVER_DEV_MODE": "1"}  # The routes for weights exist only with this.
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class RolloutServer:
@@ -43,7 +35,9 @@ class RolloutServer:
         locks: Sequence[int],
         host: str = "127.0.0.1",
         port: int = 0,
+        log_stem: str = "rollout",
     ) -> None:
+        self._log_stem = log_stem
         self._arguments, self._logs, self._locks, self._host, self._port = arguments, logs, locks, host, port
         self._environment = settings.ENVIRONMENT | dict(environment) | settings.NO_TELEMETRY | _ENVIRONMENT
         if arguments.get("enable_lora"):
@@ -56,10 +50,10 @@ class RolloutServer:
         """Start it unless it runs, without waiting for it. Return what a job must be told to find it."""
         if self._child is None or self._child.has_ended:
             self.stop()
-            port = self._claim_port()
-            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host)
-            self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-            self.log = next(log for n in itertools.count(1) if not (log := self._logs / f"rollout-{n}.log").exists())
+            # vLLM binds with SO_REUSEPORT, so it would quietly share a port with another server.
+            port = free_port(self._port, "rollout.host or rollout.port", self._host)
+            self.url = f"http://{Address({'0.0.0.0': '127.0.0.1', '::': '::1'}.get(self._host, self._host), port)}"
+            self.log = new_log(self._logs, self._log_stem)
             child = Child(self._command(port), self._environment, self.log, self._locks)
             self._child, self._watch, self._asked_at = self._running.enter_context(child), ProcessWatch(), 0.0
         return {"urls": [self.url]}
@@ -67,6 +61,9 @@ class RolloutServer:
     def stop(self) -> None:
         self._child, self.is_ready = None, False
         self._running.close()
+
+    def seconds_left(self) -> float:
+        return math.inf
 
     def failure(self, stall_seconds: float) -> Failure | None:
         """Look at it. Once it is ready, the deadlines of its callers judge whether it makes progress."""
@@ -94,17 +91,6 @@ class RolloutServer:
         tail = "".join(f"\n  {line[:300]}" for line in text.splitlines()[-_TAIL_LINES:])
         cause = f"the rollout server {how}{first}" + (f"\nIts log ends:{tail}" if tail else "")
         return Failure(phase="rollout", cause=cause, kind=kind, log=str(self.log))
-
-    def _claim_port(self) -> int:
-        """vLLM binds with SO_REUSEPORT, so it would quietly share a port with another server."""
-        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
-        try:
-            with socket.create_server((self._host, self._port), family=family) as probe:
-                return probe.getsockname()[1]
-        except OSError as error:
-            raise InputError(
-                f"Cannot listen on {self._host}:{self._port} ({error.strerror}). Change rollout.host or rollout.port."
-            ) from None
 
     def _command(self, port: int) -> list[str]:
         arguments = {**self._arguments, "host": self._host, "port": port, "disable_uvicorn_access_log": True}

@@ -1,6 +1,5 @@
 """One run's stages as plain methods. `grpo train` calls them directly; the flow's tasks wrap them."""
 
-import asyncio
 import dataclasses
 import math
 import shutil
@@ -10,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from grpo_core.checkpoints import Checkpoints
 from grpo_core.config import Config
@@ -18,19 +16,19 @@ from grpo_core.errors import GrpoError, first_line
 from grpo_core.files import Tail, read_lines, write_json
 from grpo_core.gate import judge
 from grpo_core.planning.pinning import check_same_settings, pinned_plan
-from grpo_core.planning.plan import Gpu, ModelSource, Plan
-from grpo_core.rollout.vllm.client import ServerError
-from grpo_core.rollout.vllm.fleet import Fleet, in_background, result_of
+from grpo_core.planning.plan import ModelSource, Plan
 from grpo_core.run_folder import RunFolder
 from infra.diagnosis import Failure
-from infra.environment import child_environment, device_environment, row_cache
+from infra.environment import row_cache
 from infra.history import runs_of
-from infra.locks import Lock, lock_gpus, lock_run_folder
+from infra.locks import Lock, lock_run_folder
+from infra.machines import Machines
 from infra.mirrors import mirrored
+from infra.nodes.by_hand import Place
+from infra.nodes.hub import wait_for_strays
 from infra.outcome import record_outcome
 from infra.records import Baseline, Evaluated, Judged, Origin, Result, Rollout, Trained
 from infra.reporting import Reporter
-from infra.rollout_server import RolloutServer, is_loopback
 from infra.signals import Cancelled, stop_request
 from infra.supervisor import Job, Supervisor
 
@@ -42,13 +40,14 @@ def new_run_path(config: Config, key: str | None = None) -> Path:
 
 
 @contextmanager
-def open_run(config: Config, path: Path, reporter: Reporter) -> Iterator["Run"]:
+def open_run(config: Config, path: Path, reporter: Reporter, place: Place | None = None) -> Iterator["Run"]:
     """Hold the run folder, and whatever happens inside, leave `result.json` saying how it ended."""
     folder = RunFolder(path.expanduser().resolve())
     folder.create()
     with stop_request.listening(), ExitStack() as resources:
-        run = Run(config, folder, reporter, resources)
+        run = Run(config, folder, reporter, resources, place)
         run.hold(lock_run_folder(folder.path, config.name))
+        wait_for_strays(folder, run.notice)
         shutil.rmtree(folder.scratch, ignore_errors=True)
         try:
             yield run
@@ -60,14 +59,17 @@ def open_run(config: Config, path: Path, reporter: Reporter) -> Iterator["Run"]:
 
 
 class Run(Reporter):
-    def __init__(self, config: Config, folder: RunFolder, reporter: Reporter, resources: ExitStack) -> None:
+    def __init__(
+        self, config: Config, folder: RunFolder, reporter: Reporter, resources: ExitStack, place: Place | None
+    ) -> None:
         self._given, self.folder, self._resources = config, folder, resources
         self.origin = Origin.stored(folder)
         self.result = Result(name=config.name, run_dir=str(folder.path))
         self.supervisor = Supervisor(folder, config.guard, self)
         self.reporters = [reporter]
         self._stage, self._stage_began = "plan", time.monotonic()
-        self._server: RolloutServer | None = None
+        self.machines = Machines(config, folder, resources, self.supervisor.locks, self.result, self.notice, place)
+        self._standing_by = ExitStack()
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -99,6 +101,7 @@ class Run(Reporter):
 
     def end(self, error: BaseException | None) -> None:
         self._lap()
+        self._standing_by.close()
         shutil.rmtree(self.folder.scratch, ignore_errors=True)  # First: if the disk is full, this makes room.
         self.result.parent_version = self.origin.parent_version
         if self._stage == "train" and isinstance(error, Cancelled | KeyboardInterrupt):
@@ -134,6 +137,7 @@ class Run(Reporter):
     def plan(self) -> ModelSource:
         """Pin the model. A resumed run keeps the hub's commit that it began with."""
         self.stage("plan")
+        self.machines.connect()
         if pinned := pinned_plan(self.folder):
             check_same_settings(self.folder, pinned, self.config)
             if pinned.model.revision and pinned.model.name == self.config.model:
@@ -172,39 +176,8 @@ class Run(Reporter):
         return plan
 
     def start_rollout(self, plan: Plan) -> Rollout:
-        """Claim the devices. Check external servers, or start our own, which then loads while the trainer does."""
         self.stage("rollout")
-        rollout, processes = self.config.rollout, self.config.parallel.processes
-        if rollout.urls:
-            checking = in_background(lambda: asyncio.run(Fleet(rollout.urls, plan, self.notice).check()))
-            try:
-                result_of(checking, stop_request.check)
-            except ServerError as error:
-                raise GrpoError(f"{error}. Start it with `grpo rollout`, or correct rollout.urls.") from None
-
-        server_size = rollout.tensor_parallel if plan.has_managed_server else 0
-        gpus = self._take_gpus(plan, processes + server_size)
-        if server_size:
-            environment = child_environment(processes + server_size) | device_environment(gpus[processes:])
-            self._server = RolloutServer(plan.vllm, environment, self.folder.logs, self.supervisor.locks)
-            self._resources.callback(self._server.stop)
-            self._server.start()
-        is_remote = not all(is_loopback(urlsplit(url).hostname or "") for url in rollout.urls)
-        environment = device_environment(gpus[:processes], across_machines=is_remote)
-        if rollout.lag and server_size:  # Both are busy at once.
-            environment["OMP_NUM_THREADS"] = child_environment(processes + server_size)["OMP_NUM_THREADS"]
-        return Rollout(engine=plan.engine, environment=environment)
-
-    def _take_gpus(self, plan: Plan, count: int) -> list[Gpu]:
-        def while_waiting(holders: str) -> None:
-            stop_request.check()
-            self.notice(f"Waiting: {holders}.")
-
-        patience = self.config.guard.device_wait_seconds
-        taken = lock_gpus(plan.gpus, count, str(self.folder.path), patience, while_waiting) if plan.gpus else []
-        for _, lock in taken:
-            self.hold(lock)
-        return [gpu for gpu, _ in taken]
+        return self.machines.claim(plan)
 
     def train(self, plan: Plan, rollout: Rollout, *, selects: bool = False) -> Trained:
         self.stage("train")
@@ -242,7 +215,12 @@ class Run(Reporter):
             metrics = Tail(self.folder.metrics, from_end=True)
             return self._shrink_after_out_of_memory(job, failure)
 
-        self.supervisor.run(dataclasses.replace(job, deadline=self._deadline, on_poll=report_steps), on_retry)
+        timed = dataclasses.replace(job, deadline=self._deadline, is_whole=lambda steps_done: steps_done >= plan.steps)
+        self.supervisor.run(dataclasses.replace(timed, on_poll=report_steps), on_retry)
+
+    def stand_by(self, job: Job) -> None:
+        """Start a later stage's process now, so that its imports are done when its turn comes."""
+        self._standing_by.enter_context(self.supervisor.standing_by(job))
 
     def evaluate(self, plan: Plan, rollout: Rollout, trained: Trained, baseline: Baseline) -> Evaluated:
         self.stage("evaluate")
@@ -260,8 +238,8 @@ class Run(Reporter):
 
     def gate(self, trained: Trained, evaluated: Evaluated) -> Judged:
         self.stage("gate")
-        if self._server:
-            self._server.stop()
+        if self.machines.server:
+            self.machines.server.stop()
         lines, config = read_lines(self.folder.evaluation), self.config
         verdict = judge(lines, config.gate, had_signal=trained.had_signal, pass_reward=config.evaluation.pass_reward)
         return self.store(Judged(step=trained.step, evaluated=evaluated, verdict=verdict))
@@ -272,8 +250,8 @@ class Run(Reporter):
 
     def _on_ranks(self, stage: str, plan: Plan, rollout: Rollout, **more: object) -> Job:
         arguments = {"run": str(self.folder.path), "plan": plan.model_dump(mode="json"), **more}
-        ranks = self.config.parallel.processes
-        return Job(stage, f"grpo_core.entries:{stage}", arguments, ranks, rollout.environment, service=self._server)
+        job = Job(stage, f"grpo_core.entries:{stage}", arguments, self.config.parallel.processes, rollout.environment)
+        return dataclasses.replace(job, service=self.machines.server, cluster=self.machines.cluster)
 
     def _shrink_after_out_of_memory(self, job: Job, failure: Failure) -> Job:
         if failure.kind != "memory":

@@ -6,7 +6,6 @@ the same application, on the same store for `grpo run` and `grpo up`.
 
 import fcntl
 import os
-import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ from pathlib import Path
 import httpx
 
 from grpo_core.errors import GrpoError, InputError
+from grpo_core.network import Address
 from infra.child import Child
 from infra.environment import child_environment, grpo_home, lock_folder
 from infra.signals import stop_request
@@ -117,14 +117,11 @@ def alone_in_creating(store: str) -> Iterator[ExitStack]:
         yield stack
 
 
-def free_port(port: int, key: str = "") -> int:
+def free_port(port: int, key: str = "", host: str = "127.0.0.1") -> int:
     try:
-        with socket.create_server(("127.0.0.1", port)) as probe:
-            return probe.getsockname()[1]
+        return Address(host, port).if_free().port
     except OSError as error:
-        raise InputError(
-            f"Port {port} cannot be used ({os.strerror(error.errno or 0)}). Set {key} to another."
-        ) from None
+        raise InputError(f"Cannot listen on {Address(host, port)} ({error.strerror}). Set {key} to another.") from None
 
 
 def is_healthy(url: str, timeout: float = 5) -> bool:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from grpo_core.config import Config
+from grpo_core.network import is_loopback
 from grpo_core.planning.plan import Gpu
 from infra.diagnosis import StageFailed
 from infra.environment import child_environment, device_environment, grpo_home
 from infra.locks import lock_gpus
-from infra.rollout_server import RolloutServer, is_loopback
+from infra.rollout_server import RolloutServer
 from infra.signals import stop_request
 
 

@@ -1,6 +1,7 @@
 """Judging from outside whether each process of a job is making progress."""
 
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,7 +23,9 @@ class ProcessWatch:
         self.pulse: Pulse | None = None
         self.process: psutil.Process | None = None
         self._advanced_at = self._metered_at = time.monotonic()
-        self._bytes = 0
+        self._bytes = self.advances = 0
+        self.node: int | None = None
+        self.host: str | None = None
         self.was_gone = False  # At the last look, and so before we ended anything.
 
     def follow(self, pid: int | None) -> None:
@@ -34,13 +37,18 @@ class ProcessWatch:
         now, status = time.monotonic(), self._status()
         self.was_gone = self.pulse is not None and status in (None, psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
         if self._pulse_file and (pulse := Pulse.read(self._pulse_file)) and pulse != self.pulse:
-            self.pulse, self._advanced_at = pulse, now
+            self.pulse = pulse
+            self.advance()
             self.follow(pulse.pid)
         if self.phase in TRANSFER_PHASES and now - self._metered_at > _METER_SECONDS:
             self._metered_at, moved = now, self._bytes_moved()
             if moved - self._bytes > _BYTES_THAT_COUNT:
-                self._bytes, self._advanced_at = moved, now
+                self._bytes = moved
+                self.advance()
             self._bytes = min(self._bytes, moved)
+
+    def advance(self) -> None:
+        self.advances, self._advanced_at = self.advances + 1, time.monotonic()
 
     @property
     def phase(self) -> str:
@@ -79,19 +87,30 @@ class ProcessWatch:
 
 
 class JobWatch:
-    def __init__(self, job: JobFolder, ranks: int) -> None:
-        self.ranks = [ProcessWatch(rank, job.pulse(rank)) for rank in range(ranks)]
+    def __init__(self, ranks: Sequence[ProcessWatch]) -> None:
+        self.ranks = ranks
         self.launcher = ProcessWatch()
         self.longest_step_seconds = 0.0
         self._step: int | None = None
         self._step_began_at = 0.0
 
+    @classmethod
+    def on_this_machine(cls, job: JobFolder, first_rank: int, count: int) -> "JobWatch":
+        return cls([ProcessWatch(rank, job.pulse(rank)) for rank in range(first_rank, first_rank + count)])
+
     def look(self, launcher_pid: int | None) -> None:
+        """A rank that has not started advances as its launcher does."""
         for rank in self.ranks:
             rank.look()
-        self.launcher.follow(launcher_pid)
-        if self.unstarted:
+        if unstarted := self.unstarted:
+            before = self.launcher.advances
+            self.launcher.follow(launcher_pid)
             self.launcher.look()
+            for rank in unstarted if self.launcher.advances != before else []:
+                rank.advance()
+        self.note_step()
+
+    def note_step(self) -> None:
         if self.step != self._step:
             if self._step is not None:
                 self.longest_step_seconds = max(self.longest_step_seconds, time.monotonic() - self._step_began_at)
@@ -112,6 +131,6 @@ class JobWatch:
     def has_stalled(self, stall_seconds: float) -> bool:
         """A rank may wait for as long as a peer is still advancing. Nothing else may be silent past the limit."""
         if self.unstarted:
-            return self.launcher.is_overdue(stall_seconds)
+            return any(rank.is_overdue(stall_seconds) for rank in self.unstarted)
         overdue = [rank for rank in self.ranks if rank.is_overdue(stall_seconds)]
         return len(overdue) == len(self.ranks) or any(not rank.is_waiting for rank in overdue)

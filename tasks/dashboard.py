@@ -49,14 +49,22 @@ class Dashboard(Reporter):
         self._thread.join(_CLOSING_SECONDS)
 
     def _keep_in_step(self) -> None:
+        """One client serves until it fails: making one costs more than all the rest."""
         is_last = False
         while not is_last:
-            is_last = self._closing.wait(_POLL_SECONDS)
-            with suppress(Exception), get_client(sync_client=True) as client:
-                state = client.read_flow_run(self._flow_run_id).state
-                if state and (state.is_cancelling() or state.is_cancelled()):
-                    stop_request.ask("The run was cancelled in Prefect.")
-                self._show(client)
+            with suppress(Exception):
+                is_last = self._closing.wait(_POLL_SECONDS)
+                with get_client(sync_client=True) as client:
+                    self._look(client)
+                    while not is_last:
+                        is_last = self._closing.wait(_POLL_SECONDS)
+                        self._look(client)
+
+    def _look(self, client: SyncPrefectClient) -> None:
+        state = client.read_flow_run(self._flow_run_id).state
+        if state and (state.is_cancelling() or state.is_cancelled()):
+            stop_request.ask("The run was cancelled in Prefect.")
+        self._show(client)
 
     def _show(self, client: SyncPrefectClient) -> None:
         if link := self._link():

@@ -4,6 +4,7 @@ None is cached or retried by Prefect: each is safe to run again, and the supervi
 They are called directly and not submitted, since only the main thread hears a signal.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ from infra.run import Run
 from infra.supervisor import Job
 from tasks.store import fetch
 from tasks.tracking import Tracker
+
+_REGISTER = Job("register", "tasks.registry:register", {}, imports=["tasks.registry", "transformers:pipeline"])
 
 
 def _stage(name: str) -> Callable[..., Any]:
@@ -65,6 +68,7 @@ def train(run: Run, plan: Plan, rollout: Rollout) -> Trained:
 def evaluate(run: Run, tracker: Tracker, plan: Plan, rollout: Rollout, trained: Trained) -> Evaluated:
     run.stage("evaluate")
     tracker.run_id(run.config.guard.stall_seconds)
+    run.stand_by(_REGISTER)
     parent, folder = run.origin.parent_version, run.folder.scratch / "champion"
     if version := fetch(run, "champion", folder, have=parent):
         baseline = Baseline(model=plan.model if version == parent else ModelSource(name=str(folder)), version=version)
@@ -84,5 +88,5 @@ def register(run: Run, tracker: Tracker, judged: Judged) -> Judged:
     if judged.model_version is not None:
         return judged
     run_id = tracker.run_id(run.config.guard.stall_seconds)
-    job = Job("register", "tasks.registry:register", {"run": str(run.folder.path), "run_id": run_id})
+    job = dataclasses.replace(_REGISTER, arguments={"run": str(run.folder.path), "run_id": run_id})
     return run.store(Judged.model_validate(run.supervisor.run(job)))

@@ -79,6 +79,7 @@ def test_a_script_with_a_server_and_a_trainer(tmp_path, monkeypatch):
         "model": "Qwen/Qwen2.5-32B-Instruct", "train.learning_rate": 2e-6, "train.beta": 0, "train.steps": 51,
         "train.prompts_per_step": 2, "train.lora.rank": 4, "train.lora.targets": ["q_proj", "v_proj"],
         "rollout.urls": ["http://10.0.0.1:8001"], "rollout.tensor_parallel": 2, "rollout.top_k": 0,
+        "parallel.nodes": 2, "parallel.processes": 4,
         "data.system": 'Costs $5.\nBe "brief" # always', "data.columns.prompt": "task", "data.max_prompt_tokens": 300,
     }  # fmt: skip
     assert expected.items() <= config.flat().items()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from infra import diagnosis, supervisor, watch
+from infra import diagnosis, local_launch, watch
 from infra.rollout_server import RolloutServer
 from tests.support.supervising import Supervised
 
@@ -36,7 +36,7 @@ def test_a_fault_is_named_with_its_step_and_phase(tmp_path, fault, kind, cause):
 
 def test_a_kill_that_the_kernel_counts_is_out_of_memory(tmp_path, monkeypatch):
     assert diagnosis.oom_kills() >= 0
-    monkeypatch.setattr(supervisor, "oom_kills", iter([4, 5]).__next__)
+    monkeypatch.setattr(local_launch, "oom_kills", iter([4, 5]).__next__)
     assert Supervised(tmp_path).failure(fault="is_killed").kind == "memory"
 
 

@@ -20,7 +20,7 @@ MAX_CHARACTERS = 1 << 20
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
 
-_TEXT_KEYS = ("name", "model", "data.system", "deployment.cron")
+_TEXT_KEYS = ("name", "model", "data.system", "deployment.cron", "slurm.time_limit")
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = (), *, model_only: bool = False) -> Config:
@@ -41,7 +41,6 @@ def load_config(path: str | Path, overrides: Sequence[str] = (), *, model_only: 
     except ValidationError as error:
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise InputError(f"{path}: " + "\n  ".join(map(explain, problems[:10]))) from None
-    _refuse_what_is_not_built(config, path)
     config = with_absolute_paths(config, path, overridden, model_only=model_only)
     return config if model_only else with_layout_of_zero_file(config)
 
@@ -136,8 +135,3 @@ def _keys(section: type[Settings]) -> Iterator[str]:
         yield name
         if inner := section_type(field.annotation):
             yield from (f"{name}.{key}" for key in _keys(inner))
-
-
-def _refuse_what_is_not_built(config: Config, path: Path) -> None:
-    if config.parallel.nodes > 1:
-        raise InputError(f"{path}: more than one machine is not in this release. Set parallel.nodes to 1.")

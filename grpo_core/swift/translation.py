@@ -296,9 +296,8 @@ class Translation:
     def _parallel(self) -> Tree:
         tree: Tree = {"processes": self._processes, "sequence": self._flags.take("sequence_parallel_size", count, 1)}
         if self._nodes > 1:
-            self.notes.append(
-                f"NNODES is {self._nodes}, and this release trains on one machine. Its update is the same."
-            )
+            tree = {"nodes": self._nodes} | tree
+            self.notes.append("For several nodes, set `launcher: slurm`, or start `grpo train` on each with its rank.")
         if preset := re.fullmatch(
             r"zero([0-3])(_offload)?", (name := self._flags.optional("deepspeed", str)) or "zero0"
         ):

@@ -26,6 +26,17 @@ def low_ids_counted(completion_ids):
     return low_ids(completion_ids)
 
 
+def low_ids_on_record(completion_ids, prompts, trainer_state):
+    """Notes each group in $CUES/scored.jsonl, and then waits at step N while $CUES/hold-N exists."""
+    cues, step = Path(os.environ["CUES"]), trainer_state.global_step + 1
+    if "GROUP_RANK" in os.environ:  # In a real rank, and not in planning's trial.
+        group = {"step": step, "prompt": prompts[0], "ids": completion_ids, "rank": os.environ["RANK"]}
+        append_lines(cues / "scored.jsonl", [group])
+    while (cues / f"hold-{step}").exists():
+        time.sleep(0.05)
+    return low_ids(completion_ids)
+
+
 def digits(completions):
     return [sum(map(str.isdigit, completion)) / 12 for completion in completions]
 

@@ -22,7 +22,7 @@ def steps(job, fault=None, rank=0, pause=0.0, marker=None, urls=()):
         if mine and step == 2 and not (marker and Path(marker).exists()):
             if marker:
                 Path(marker).touch()
-            Path(job.path.parent.parent / "fault-time").write_text(str(time.time()))
+            (job.log(0).parent.parent / "fault-time").write_text(str(time.time()))
             for _ in range(int(pause / 0.2)):
                 time.sleep(0.2)
                 progress.tick()
@@ -31,6 +31,27 @@ def steps(job, fault=None, rank=0, pause=0.0, marker=None, urls=()):
         if world:
             world.barrier()
     return "done"
+
+
+def stops_once(job, marker):
+    """The first time, work until asked to stop, and then take a moment to save."""
+    if Path(marker).exists():
+        return "done"
+    Path(marker).touch()
+    progress.begin_step(1)
+    while not job.stop_request.exists():
+        time.sleep(0.1)
+        progress.tick()
+    time.sleep(1)
+    Path(marker).write_text("saved")
+    return "stopped"
+
+
+def cannot_reach_rank_0(job):
+    from grpo_core import world, world_store
+
+    world_store._wait_until_open = lambda _: time.sleep(3600)
+    world.World.join(job.store, "cpu")
 
 
 def refuses(job, error):

@@ -1,0 +1,1 @@
+"""Jobs on several machines. An agent on each guards that node's processes, and reports to one hub in the run."""

@@ -1,0 +1,78 @@
+"""What a node must have before any rank starts. The first all-reduce, in `World.join`, completes the check."""
+
+import hashlib
+import platform
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+import grpo_core
+import infra
+from grpo_core.errors import GrpoError
+from grpo_core.planning.plan import Gpu, Plan
+from grpo_core.run_folder import RunFolder
+from infra.job import Job
+from infra.nodes.disk import await_listing
+from infra.nodes.messages import Task
+from infra.reporting import Reporter
+from infra.supervisor import Supervisor
+
+_LEAST_FREE_BYTES = 64 << 20
+
+
+def packages_for(plan: Plan) -> dict[str, str]:
+    names = ["python", "grpo-pipeline", "torch", "transformers", "trl", "peft"]
+    names += ["deepspeed"] * (plan.config.parallel.sharding != "none") + ["vllm"] * bool(plan.vllm or plan.may_use_nccl)
+    return versions(names)
+
+
+def versions(names: Iterable[str]) -> dict[str, str]:
+    return {name: _version(name) for name in names}
+
+
+def _version(name: str) -> str:
+    if name == "python":
+        return platform.python_version().rpartition(".")[0]
+    if name == "grpo-pipeline":  # Two checkouts of one version may differ.
+        files = [file for package in (grpo_core, infra) for file in sorted(Path(package.__path__[0]).rglob("*.py"))]
+        return f"of source {hashlib.sha256(b''.join(file.read_bytes() for file in files)).hexdigest()[:8]}"
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(name).partition("+")[0]  # A login node may have the CPU build.
+    return "not installed"
+
+
+def check(task: Task, run: RunFolder, scratch: Path, meanwhile: Callable[[], None]) -> list[Gpu]:
+    """Return this node's GPUs, or raise what it lacks."""
+    for name, found in versions(task.packages).items():
+        if found != task.packages[name]:
+            raise GrpoError(f"its {name} is {found}, and the run's is {task.packages[name]}. Install the same on all.")
+    _check_disks(task, run, scratch, meanwhile)
+    return _gpus(task, RunFolder(scratch / "devices")) if task.gpus else []
+
+
+def _check_disks(task: Task, run: RunFolder, scratch: Path, meanwhile: Callable[[], None]) -> None:
+    if task.files and (stale := await_listing(run, task.files, task.guard.disk_seconds, meanwhile)):
+        raise GrpoError(f"it does not see {stale} as the run does. Check the shared disk, or raise guard.disk_seconds.")
+    for folder in (run.logs, scratch):
+        try:
+            with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+                file.write(b"-")
+        except OSError as error:
+            raise GrpoError(f"it cannot write to {folder} ({error.strerror}). Check that disk.") from None
+        if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+            raise GrpoError(f"the disk of {folder} is full. Free some space.")
+
+
+def _gpus(task: Task, folder: RunFolder) -> list[Gpu]:
+    """Asked in a process of its own, since a broken driver can hang or kill whoever asks."""
+    folder.create()
+    guard = task.guard.model_copy(update={"retries": 0, "stall_seconds": task.guard.link_seconds})
+    found = Supervisor(folder, guard, Reporter()).run(Job("devices", "grpo_core.entries:devices", {}))
+    if len(found["gpus"]) < task.gpus:
+        raise GrpoError(f"it has {len(found['gpus'])} GPUs, and needs {task.gpus}. Check `nvidia-smi` there.")
+    if task.needs_bfloat16 and not found["have_bfloat16"]:
+        raise GrpoError("its GPUs lack bfloat16. Ask for newer ones, or set train.dtype=float32.")
+    return [Gpu.model_validate(gpu) for gpu in found["gpus"]]

@@ -1,0 +1,76 @@
+"""A real Slurm with two nodes, on loopback, that needs neither systemd nor cgroups."""
+
+import os
+import socket
+import subprocess
+from contextlib import ExitStack, contextmanager
+
+from infra.child import Child
+from infra.services import free_port
+from tests.support.processes import wait_for
+
+_CONF = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+SlurmUser=root
+AuthInfo=socket={folder}/munge
+ProctrackType=proctrack/linuxproc
+MpiDefault=none
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/%n.pid
+SlurmdParameters=config_overrides
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+ReturnToService=2
+NodeName=n0 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2
+PartitionName=main Nodes=n0,n1 Default=YES PriorityTier=1
+PartitionName=urgent Nodes=n0,n1 PriorityTier=2 PreemptMode=OFF
+"""
+
+
+class Slurm:
+    def __init__(self, folder):
+        self._folder, self.conf = folder, folder / "slurm.conf"
+        self._environment = os.environ | {"SLURM_CONF": str(self.conf)}
+
+    @contextmanager
+    def running(self):
+        folder, ports = self._folder, [free_port(0) for _ in range(3)]
+        self.conf.write_text(_CONF.format(host=socket.gethostname().partition(".")[0], ports=ports, folder=folder))
+        (folder / "key").write_bytes(os.urandom(64))
+        (folder / "key").chmod(0o600)
+        files = {"socket": "munge", "key-file": "key", "pid-file": "munge.pid", "seed-file": "seed"}
+        with ExitStack() as daemons:
+
+            def start(*command):
+                daemons.enter_context(Child(command, self._environment, folder / "daemons.log"))
+
+            start("munged", "--foreground", "--force", *(f"--{flag}={folder / name}" for flag, name in files.items()))
+            wait_for((folder / "munge").exists, 30)
+            start("slurmctld", "-D")
+            start("slurmd", "-D", "-N", "n0")
+            start("slurmd", "-D", "-N", "n1")
+            wait_for(lambda: self.call("sinfo", "-h", "-N", "-pmain", "-o%t", check=False).split() == ["idle"] * 2, 60)
+            yield self
+
+    def call(self, *command, check=True):
+        done = subprocess.run(command, env=self._environment, capture_output=True, text=True, cwd=self._folder)
+        assert not (check and done.returncode), done.stderr
+        return done.stdout
+
+    def jobs(self):
+        """Return the ids of those that wait or run, by their names."""
+        return dict(line.split() for line in self.call("squeue", "-h", "-o%j %i").splitlines())
+
+    def cancel_all(self):
+        for job in self.jobs().values():
+            self.call("scancel", job)
+        wait_for(lambda: not self.jobs())
