@@ -1,6 +1,7 @@
 """What each supervised job runs. Arguments and results are JSON, and each job imports only what it needs."""
 
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +55,7 @@ def train(job: JobFolder, run: str, plan: dict[str, Any], urls: Sequence[str] = 
     planned = Plan.model_validate(plan)
     with quick_imports():
         world = _join(job, planned, planned.config.parallel.sequence)
+        import_module("trl.trainer.utils")  # The learner would, later and more slowly.
         from grpo_core.trainer import build_trainer
 
     trainer = build_trainer(RunFolder(Path(run)), planned, world, urls, selects=selects)
