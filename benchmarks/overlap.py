@@ -30,7 +30,7 @@ def mean_seconds(options: argparse.Namespace, lag: int, folder: Path) -> dict[st
             "name": "benchmark",
             "model": options.model,
             "data": {"train": str(folder / "rows.json"), "holdout": 0, "max_prompt_tokens": 64},
-            "rewards": {"use": f"{workloads.__file__}:varied", "format": "messages"},
+            "rewards": f"{workloads.__file__}:varied",
             "rollout": rollout | {"engine": "vllm_server", "urls": options.url, "lag": lag},
             "train": train | {"steps": steps, "save_every": steps},
         }

@@ -26,10 +26,12 @@ class Workload:
         return self.prompts_per_step * GROUP_SIZE
 
     def rewards(self, completions: list[str], solution: list[str]) -> list[float | None]:
-        """The other reward differs within every group, even between equal completions: nothing is skipped or merged."""
-        if self.is_scored_by_answer:
-            return last_number(completions, solution)
-        return [zlib.crc32(f"{index}{completion}".encode()) / 2**32 for index, completion in enumerate(completions)]
+        return last_number(completions, solution) if self.is_scored_by_answer else varied(completions)
+
+
+def varied(completions: list[str]) -> list[float | None]:
+    """Differs within every group, even between equal completions, so that nothing is skipped or merged."""
+    return [zlib.crc32(f"{index}{completion}".encode()) / 2**32 for index, completion in enumerate(completions)]
 
 
 WORKLOADS = {"sums": Workload(4, 16, is_scored_by_answer=True), "long": Workload(2, 96), "fewshot": Workload(1, 32)}

@@ -6,7 +6,6 @@ It imports nothing heavy itself, so that it reports progress, and can be asked f
 import ctypes
 import errno
 import faulthandler
-import gc
 import os
 import pkgutil
 import signal
@@ -45,7 +44,6 @@ def main(job: JobFolder) -> None:
     except BaseException as error:
         _exit_at_once(error)
     progress.phase("exit")
-    gc.freeze()  # A last search for garbage among all that was imported would take over a second.
 
 
 def _take_place(share: dict[str, Any] | None) -> int:

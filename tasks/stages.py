@@ -67,10 +67,10 @@ def train(run: Run, plan: Plan, rollout: Rollout) -> Trained:
 @_stage("evaluate")
 def evaluate(run: Run, tracker: Tracker, plan: Plan, rollout: Rollout, trained: Trained) -> Evaluated:
     run.stage("evaluate")
-    tracker.run_id(run.config.guard.stall_seconds)
+    champion = tracker.aliases(run.config.guard.stall_seconds).get("champion")
     run.stand_by(_REGISTER)
     parent, folder = run.origin.parent_version, run.folder.scratch / "champion"
-    if version := fetch(run, "champion", folder, have=parent):
+    if version := champion if champion in (None, parent) else fetch(run, "champion", folder, have=parent):
         baseline = Baseline(model=plan.model if version == parent else ModelSource(name=str(folder)), version=version)
     else:  # Not the parent, or small gains from night to night would never add up to a promotion.
         baseline = Baseline(model=run.pin(run.config.model) if parent else plan.model)

@@ -3,13 +3,10 @@
 import logging
 import os
 import re
-from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from grpo_core.background import in_background
 from infra.environment import grpo_home
 from infra.run import Run
 from infra.services import alone_in_creating
@@ -19,7 +16,6 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 UI_VARIABLE = "GRPO_MLFLOW_UI"
-_QUICK_ANSWER_SECONDS = 5
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
 
 
@@ -41,12 +37,7 @@ def connect() -> "MlflowClient":
 
 def fetch(run: Run, wanted: str, folder: Path, *, name: str | None = None, have: int | None = None) -> int | None:
     """Copy a registered model to `folder`, and return its version, if there is one."""
-    name = name or run.config.name
-    asking = in_background(lambda: import_module("tasks.versions").find_version(connect(), name, wanted))
-    with suppress(Exception):  # Only a short cut. The job has the guards, and explains what is wrong.
-        if (version := asking.result(_QUICK_ANSWER_SECONDS)) in (None, have):
-            return version
-    arguments = {"name": name, "wanted": wanted, "folder": str(folder), "have": have}
+    arguments = {"name": name or run.config.name, "wanted": wanted, "folder": str(folder), "have": have}
     return run.supervisor.run(Job("fetch", "tasks.registry:fetch", arguments))
 
 

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from grpo_core.errors import GrpoError, first_line
@@ -48,6 +49,7 @@ class Tracker:
         self._is_closing = self._is_finished = False
         self._error: str | None = None
         self._rounds = 0
+        self._wants_aliases, self._aliases = False, dict[str, int]()
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._keep_in_step, name="mlflow", daemon=True)
         self._thread.start()
@@ -67,6 +69,13 @@ class Tracker:
             time.sleep(0.05)
         return self._run_id
 
+    def aliases(self, patience: float) -> dict[str, int]:
+        """Return the model's aliases as they are now. Our thread asks, since two must not import MLflow at once."""
+        self._wants_aliases = True
+        self.run_id(patience)
+        self._wants_aliases = False
+        return self._aliases
+
     def close(self) -> bool:
         """End the MLflow run as `result.json` says, and return whether MLflow took that."""
         self._is_closing = True
@@ -82,6 +91,8 @@ class Tracker:
                 self._log_plan(self._run_id)
                 for step, values in self._steps:
                     self._log(self._run_id, values, step)
+                if self._wants_aliases:
+                    self._aliases = import_module("tasks.versions").aliases(self._client, self._result.name)
                 if is_last:
                     self._finish(self._run_id)
                 self._error = None
