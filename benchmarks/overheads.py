@@ -18,6 +18,7 @@ from benchmarks.measure import ROOT
 from grpo_core.files import read_json, read_lines
 from grpo_core.progress import Pulse
 from grpo_core.run_folder import RunFolder
+from infra.environment import usable_cores
 
 Seconds = dict[str, float]
 
@@ -72,7 +73,8 @@ def main(arguments: list[str]) -> None:
     (began, first), (ended, last) = marks[1], marks[-1]
     shares = {name: (last[name] - first[name]) / (ended - began) for name in last}
     parts = ", ".join(f"{name} {share:.2%}" for name, share in shares.items())
-    print(f"While it trains, all other processes use {sum(shares.values()):.2%} of one core: {parts}.")
+    share, cores = sum(shares.values()), usable_cores()
+    print(f"While it trains, all other processes use {share / cores:.1%} of the {cores} cores. Of one: {parts}.")
 
 
 if __name__ == "__main__":

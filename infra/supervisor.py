@@ -17,6 +17,7 @@ from infra.reporting import Reporter
 from infra.signals import stop_request
 
 _POLL_SECONDS = 0.1
+_POLL_SECONDS_IN_STEPS = 0.25  # On a CPU, each look takes its time from the training.
 _SUMMARY_SECONDS = 5  # For torchrun to say how a rank died.
 _EXIT_SECONDS = 20
 _FRUITLESS_INTERRUPTIONS = 5
@@ -147,7 +148,7 @@ class Supervisor:
                     if name == "teardown":
                         launch.stacks()
                     return "out of time" if launch.has_result and "out of time" in limits else name
-            time.sleep(_POLL_SECONDS)
+            time.sleep(_POLL_SECONDS if watch.step is None or limits else _POLL_SECONDS_IN_STEPS)
 
     def _ask_to_stop_in_time(self, job: Job, launch: Launch, limits: dict[str, float]) -> None:
         """Ask a step early, so that a step longer than the grace period is not thrown away."""
