@@ -13,7 +13,7 @@ import yaml
 from safetensors.torch import save_file
 from transformers import AutoConfig
 
-from flows.cli import main
+from flows.cli import main, parse
 from grpo_core.config import GuardSettings
 from grpo_core.errors import InputError
 from grpo_core.files import Tail
@@ -23,6 +23,8 @@ from infra.environment import child_environment
 from infra.nodes import hub as hubs
 from infra.nodes.by_hand import Place, layout_of_operator
 from infra.nodes.messages import Report, opened, secret_file, signed
+from infra.reporting import Reporter
+from infra.run import open_run
 from infra.slurm.batch_job import _seconds
 from infra.slurm.script import job_script
 from tests.support import tiny
@@ -83,18 +85,17 @@ def test_the_hub_obeys_and_answers_only_who_has_the_secret(tmp_path):
         reply = exchange(line := signed(secret, body))
         assert list(team.reports) == [1]
         assert opened(secret, reply, answers=line)[1] and not opened(secret, reply, answers=b"another")[1]
+        stray = Report(team="train-0", node=0, host="alder").model_dump_json()
+        assert b"train-0 is a job of an earlier run" in exchange(signed(secret, stray))
     finally:
         hub.close()
 
 
 def test_a_resume_waits_for_the_nodes_of_a_killed_run(project, monkeypatch):
-    from infra.reporting import Reporter
-    from infra.run import open_run
-
     monkeypatch.setattr(hubs, "_ENDING_SECONDS", 0)
     (run := project.run_folder()).create()
     run.scratch.mkdir()
-    secret_file(run).write_text('{"link_seconds": 0.5}')
+    secret_file(run).write_text('{"settles_in": 0.5}')
     began = time.monotonic()
     with open_run(project.config(), run.path, Reporter()):
         assert time.monotonic() - began > 0.5
@@ -147,8 +148,6 @@ def test_the_32b_example_is_planned_for_the_nodes_gpus(project, capsys, monkeypa
 
 
 def test_the_kubernetes_example_runs_a_command_that_we_have():
-    from flows.cli import parse
-
     _, job = yaml.safe_load_all((ROOT / "examples/kubernetes/job.yaml").read_text())
     (container,) = job["spec"]["template"]["spec"]["containers"]
     options = parse(container["command"][1:])

@@ -83,7 +83,7 @@ class Hub:
         self.address = Address(*self._server.socket.getsockname()[:2])
         run.scratch.mkdir(exist_ok=True)
         with open(os.open(secret_file(run), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:  # noqa: PTH123
-            file.write(json_line({"secret": self._secret, "link_seconds": guard.link_seconds}))
+            file.write(json_line({"secret": self._secret, "settles_in": guard.link_seconds + guard.disk_seconds}))
         threading.Thread(target=self._server.serve_forever, args=[0.2], daemon=True).start()
 
     def team(self, name: str, size: int) -> Team:
@@ -107,7 +107,8 @@ class Hub:
                 if team and 0 <= report.node < team.size:
                     team.strangers.setdefault(report.node, (report.host, time.monotonic()))
                 return b"unsigned\n"
-            command = team.hear(report) if team else Command()
+            stray = _refusal(f"{report.team} is a job of an earlier run.") if self._teams else Command()
+            command = team.hear(report) if team else stray
         return signed(self._secret, command.model_dump_json(), answers=line)
 
 
@@ -137,10 +138,10 @@ def open_hub(address: Address, run: RunFolder, guard: GuardSettings, key: str) -
 def wait_for_strays(run: RunFolder, notice: Callable[[str], None]) -> None:
     """A run that was killed leaves its secret behind, and its other nodes may go on writing until they miss it."""
     try:
-        seconds = read_json(secret_file(run))["link_seconds"] + _ENDING_SECONDS
+        seconds = read_json(secret_file(run))["settles_in"] + _ENDING_SECONDS
     except (OSError, ValueError):
         return
-    notice(f"The last run in this folder was killed. Waiting {seconds:g} s, until its nodes have surely stopped.")
+    notice(f"The last run in this folder was killed. Waiting {seconds:g} s, for its nodes to stop and their writes to show.")
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         stop_request.check()
