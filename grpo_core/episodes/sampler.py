@@ -129,7 +129,8 @@ class EpisodeSampler(GroupSampler):
             malformed = MalformedCall(f"a turn may make {_MOST_CALLS_IN_A_TURN} calls")
         if malformed:
             counts.update(["tool_calls", "tool_malformed"])
-            return [{"role": "tool", "name": "unknown", "content": f"Error: the tool call cannot be read ({malformed})."}]
+            complaint = f"Error: the tool call cannot be read ({malformed})."
+            return [{"role": "tool", "name": "unknown", "content": complaint}]
         if not calls:
             return await self._ask_environment(episode, self._environment) if self._environment else []
         replies = []
