@@ -141,9 +141,7 @@ def wait_for_strays(run: RunFolder, notice: Callable[[str], None]) -> None:
         seconds = read_json(secret_file(run))["settles_in"] + _ENDING_SECONDS
     except (OSError, ValueError):
         return
-    notice(
-        f"The last run in this folder was killed. Waiting {seconds:g} s, for its nodes to stop and their writes to show."
-    )
+    notice(f"The last run in this folder was killed. Waiting {seconds:g} s for its nodes and the disk to settle.")
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         stop_request.check()

@@ -69,7 +69,7 @@ def test_a_killed_flows_job_ends_itself(project, slurm, processes):
 
 def test_the_queue_is_no_stall_and_a_failing_rank_is_named_with_its_node(project, slurm):
     awkward = "a %j $(touch hacked) 'run'"
-    settings = "slurm.options=[--begin=now+5, '--comment=$(touch hacked) #']", "guard.stall_seconds=3"
+    settings = "slurm.options=[--begin=now+9, '--comment=$(touch hacked) #']", "guard.stall_seconds=6"
     with pytest.raises(StageFailed) as caught, workers(project, *settings, name=awkward) as (run, work):
         work(fault="raises", rank=1)
     assert (
