@@ -10,6 +10,7 @@ from grpo_core.episodes.environment import Environment
 from grpo_core.episodes.template import Template
 from grpo_core.episodes.tools import tool_schemas
 from grpo_core.errors import InputError
+from grpo_core.planning.plan import template_options
 from grpo_core.user_code import hash_of
 
 
@@ -19,7 +20,7 @@ class EpisodeSetup:
     def __init__(self, config: Config, tokenizer: PreTrainedTokenizerBase) -> None:
         rollout = config.rollout
         self.tools: list[dict[str, Any]] = tool_schemas(rollout.tools)
-        options = config.data.template_options | ({"tools": list(self.tools)} if self.tools else {})
+        options = template_options(config, self.tools)
         self.data: DataSettings = config.data.model_copy(update={"template_options": options})
         self.environment = Environment(rollout.environment) if rollout.environment else None
         if rollout.has_episodes:

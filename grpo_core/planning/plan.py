@@ -13,6 +13,10 @@ from grpo_core.run_folder import RunFolder
 GIB = 2**30
 
 
+def template_options(config: Config, tools: list[dict[str, Any]]) -> dict[str, Any]:
+    return {**config.data.template_options, **({"tools": tools} if tools else {})}
+
+
 class ModelSource(BaseModel):
     name: str  # A hub id or an absolute path.
     revision: str | None = None  # The hub's commit.
@@ -97,7 +101,7 @@ class Plan(BaseModel):
 
     @property
     def template_options(self) -> dict[str, Any]:
-        return {**self.config.data.template_options, **({"tools": self.tools} if self.tools else {})}
+        return template_options(self.config, self.tools)
 
     @property
     def has_managed_server(self) -> bool:

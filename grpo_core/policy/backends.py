@@ -86,10 +86,7 @@ class Segments:
                 behind = self._positions(member)[:, None] - positions
                 is_in_line = torch.isin(owners, torch.tensor(self.visible[member]))
                 rows.append(is_in_line & (behind >= 0) & (behind < (window or torch.inf)))
-            seen = torch.cat(rows)
-            self._bundle_biases[number, window, dtype] = torch.zeros_like(seen, dtype=dtype).masked_fill_(
-                ~seen, -torch.inf
-            )
+            self._bundle_biases[number, window, dtype] = _as_bias(torch.cat(rows), dtype)
         return self._bundle_biases[number, window, dtype]
 
     def _positions(self, index: int) -> Tensor:
@@ -102,8 +99,12 @@ class Segments:
             seen = torch.ones(rows, columns, dtype=torch.bool, device=self._device).tril(columns - rows)
             if window is not None:
                 seen = seen.triu(columns - rows - window + 1)
-            self._biases[window, dtype] = torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
+            self._biases[window, dtype] = _as_bias(seen, dtype)
         return self._biases[window, dtype][-queries:, -keys:]
+
+
+def _as_bias(seen: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
 
 
 # Query, key, value and the result are [tokens, heads, width]. Keys and values may have fewer heads.

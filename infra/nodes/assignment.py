@@ -7,6 +7,7 @@ from grpo_core.config import GuardSettings
 from grpo_core.planning.plan import Plan
 from grpo_core.progress import FailureKind
 from infra.diagnosis import Failure, follows_from_another
+from infra.job import Job
 from infra.nodes.disk import listing, unshared
 from infra.nodes.hub import Hub, Team
 from infra.nodes.messages import Command, Task, Work
@@ -49,6 +50,11 @@ def task_for(plan: Plan, hub: Hub, name: str, nodes: int, processes: int) -> Tas
         files=listing(hub.run),
         guard=hub.guard,
     )
+
+
+def task_of_job(job: Job, hub: Hub, name: str, nodes: int) -> Task:
+    task = task_for(Plan.read(hub.run), hub, name, nodes, job.ranks or 1)
+    return task.model_copy(update={"entry": job.entry, "environment": dict(job.environment)})
 
 
 class Assignment:

@@ -11,13 +11,12 @@ from pathlib import Path
 from grpo_core.config import Config, GuardSettings
 from grpo_core.errors import InputError
 from grpo_core.network import Address
-from grpo_core.planning.plan import Plan
 from grpo_core.run_folder import RunFolder
 from infra.child import Child
 from infra.diagnosis import Failure
 from infra.job import Job, Launch
 from infra.nodes.agent import Agent
-from infra.nodes.assignment import Assignment, task_for
+from infra.nodes.assignment import Assignment, task_of_job
 from infra.nodes.hub import open_hub
 from infra.nodes.launch import NodesLaunch
 from infra.nodes.line import Line
@@ -92,8 +91,7 @@ class StandingNodes:
         notice(f"Node 0 of {self.team.size} listens on {self._hub.address}.")
 
     def launch(self, job: Job, log: Path) -> Launch:
-        task = task_for(Plan.read(self._hub.run), self._hub, log.stem, self.team.size, job.ranks or 1)
-        task.entry, task.environment = job.entry, dict(job.environment)
+        task = task_of_job(job, self._hub, log.stem, self.team.size)
         return NodesLaunch(Assignment(self._hub, self, task), log, self._notice)
 
     def close(self, farewell: Farewell) -> None:

@@ -12,7 +12,7 @@ from grpo_core.planning.plan import Plan
 from grpo_core.run_folder import RunFolder
 from infra.diagnosis import Failure
 from infra.job import Job, Launch
-from infra.nodes.assignment import Assignment, task_for
+from infra.nodes.assignment import Assignment, task_for, task_of_job
 from infra.nodes.hub import open_hub
 from infra.nodes.launch import NodesLaunch
 from infra.nodes.messages import Task
@@ -29,8 +29,7 @@ class SlurmCluster:
         self.hub = open_hub(_address(config), run, config.guard, "slurm.address")
 
     def launch(self, job: Job, log: Path) -> Launch:
-        task = task_for(Plan.read(self.hub.run), self.hub, log.stem, self._config.parallel.nodes, job.ranks or 1)
-        task.entry, task.environment = job.entry, dict(job.environment)
+        task = task_of_job(job, self.hub, log.stem, self._config.parallel.nodes)
         return NodesLaunch(self.assign(task, log), log, self._notice)
 
     def assign(self, task: Task, log: Path) -> Assignment:

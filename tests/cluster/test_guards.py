@@ -118,7 +118,7 @@ def test_no_rank_starts_on_a_disk_that_lags(project, catches_up):
     ids=["packages", "devices"],
 )
 def test_the_preflight_names_a_node_and_what_it_lacks(project, monkeypatch, change, cause):
-    monkeypatch.setattr(by_hand, "task_for", lambda *given: assignment.task_for(*given).model_copy(update=change))
+    monkeypatch.setattr(by_hand, "task_of_job", lambda *given: assignment.task_of_job(*given).model_copy(update=change))
     failure = Nodes(project).failure()
     assert (failure.phase, failure.kind) == ("preflight", "fatal")
     assert failure.host and cause in failure.cause
