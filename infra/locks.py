@@ -5,8 +5,9 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -73,29 +74,39 @@ def _is_alive(holder: str) -> bool:
     return False
 
 
-def lock_gpus(
-    gpus: Sequence[Gpu], count: int, purpose: str, patience: float, while_waiting: Callable[[str], None]
-) -> list[tuple[Gpu, Lock]]:
+class HeldGpus(NamedTuple):
+    gpus: list[Gpu]
+    descriptors: list[int]  # For a keeper, which holds them too.
+
+
+def hold_gpus(
+    until: ExitStack,
+    gpus: Sequence[Gpu],
+    count: int,
+    purpose: str,
+    patience: float,
+    while_waiting: Callable[[str], None],
+) -> HeldGpus:
     """Take any `count` free GPUs, all at once or none, so that two waiting runs cannot starve each other."""
     deadline = time.monotonic() + patience
-    while True:
-        taken: list[tuple[Gpu, Lock]] = []
-        holders = []
-        for gpu in gpus:
-            lock = _gpu_lock(gpu)
-            if lock.try_acquire(purpose):
-                taken.append((gpu, lock))
-                if len(taken) == count:
-                    return taken
-            else:
-                holders.append(f"GPU {gpu.selector} is held by {lock.holder()}")
-                lock.close()
-        for _, lock in taken:
-            lock.close()
+    while gpus and count:
+        held, holders = HeldGpus([], []), []
+        with ExitStack() as locks:
+            for gpu in gpus:
+                lock = locks.enter_context(closing(_gpu_lock(gpu)))
+                if not lock.try_acquire(purpose):
+                    holders.append(f"GPU {gpu.selector} is held by {lock.holder()}")
+                    continue
+                held.gpus.append(gpu)
+                held.descriptors.append(lock.descriptor)
+                if len(held.gpus) == count:
+                    until.push(locks.pop_all())
+                    return held
         if time.monotonic() >= deadline:
             raise GrpoError(f"{'; '.join(holders)}. End that run, or raise guard.device_wait_seconds.")
         while_waiting("; ".join(holders))
         time.sleep(0.5)
+    return HeldGpus([], [])
 
 
 def _gpu_lock(gpu: Gpu) -> Lock:

@@ -15,7 +15,7 @@ from grpo_core.rollout.vllm.fleet import Fleet
 from grpo_core.run_folder import RunFolder
 from infra.environment import child_environment, device_environment
 from infra.job import Cluster, Service
-from infra.locks import lock_gpus
+from infra.locks import hold_gpus
 from infra.nodes.by_hand import Place, StandingNodes
 from infra.nodes.messages import Farewell
 from infra.records import Result, Rollout
@@ -100,12 +100,7 @@ class Machines:
             stop_request.check()
             self._notice(f"Waiting: {holders}.")
 
-        if not plan.gpus or not count:
-            return []
-        taken = lock_gpus(
-            plan.gpus, count, str(self._folder.path), self._config.guard.device_wait_seconds, while_waiting
-        )
-        for _, lock in taken:
-            self._locks.append(lock.descriptor)
-            self._resources.callback(lock.close)
-        return [gpu for gpu, _ in taken]
+        patience = self._config.guard.device_wait_seconds
+        gpus, locks = hold_gpus(self._resources, plan.gpus, count, str(self._folder.path), patience, while_waiting)
+        self._locks += locks
+        return gpus

@@ -12,7 +12,7 @@ from grpo_core.network import is_loopback
 from grpo_core.planning.plan import Gpu
 from infra.diagnosis import StageFailed
 from infra.environment import child_environment, device_environment, grpo_home
-from infra.locks import lock_gpus
+from infra.locks import hold_gpus
 from infra.rollout_server import RolloutServer
 from infra.signals import stop_request
 
@@ -29,12 +29,9 @@ def serve_until_stopped(
     (grpo_home() / "rollout").mkdir(parents=True, exist_ok=True)
     logs = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=grpo_home() / "rollout"))
     with stop_request.listening(), ExitStack() as resources:
-        taken = lock_gpus(gpus, rollout.tensor_parallel, "grpo rollout", 0, say) if gpus else []
-        for _, lock in taken:
-            resources.callback(lock.close)
+        gpus, locks = hold_gpus(resources, gpus, rollout.tensor_parallel, "grpo rollout", 0, say)
         environment = child_environment(rollout.tensor_parallel + 1)  # On a CPU, a trainer needs cores too.
-        environment |= device_environment([gpu for gpu, _ in taken], across_machines=is_exposed)
-        locks = [lock.descriptor for _, lock in taken]
+        environment |= device_environment(gpus, across_machines=is_exposed)
         server = RolloutServer(arguments, environment, logs, locks, rollout.host, rollout.port)
         resources.callback(server.stop)
         server.start()

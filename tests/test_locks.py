@@ -1,12 +1,13 @@
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 
 from grpo_core.errors import GrpoError, InputError
 from grpo_core.planning.plan import Gpu
-from infra.locks import lock_gpus, lock_run_folder
+from infra.locks import hold_gpus, lock_run_folder
 from infra.reporting import Reporter
 from infra.run import open_run
 from tests.support.processes import wait_for
@@ -40,16 +41,12 @@ def test_a_run_folder_has_one_run_and_its_lock_lasts_as_long_as_the_children(tmp
 
 
 def test_gpus_are_shared_out_and_a_holder_is_named():
-    first = lock_gpus(GPUS, 2, "the first run", 0, print)
-    with pytest.raises(GrpoError, match=rf"GPU 0 is held by pid {os.getpid()} .*the first run"):
-        lock_gpus(GPUS, 2, "the second run", 0, print)
-    ((spare, lock),) = lock_gpus(GPUS, 1, "the third run", 0, print)
-    assert spare.selector == "2", "a run that was refused holds nothing"
-
-    waited = lock_gpus(GPUS, 2, "the second run", 60, lambda _: first.pop()[1].close())
-    assert first == []
-    for _, held in [*waited, (spare, lock)]:
-        held.close()
+    with ExitStack() as first, ExitStack() as others:
+        hold_gpus(first, GPUS, 2, "the first run", 0, print)
+        with pytest.raises(GrpoError, match=rf"GPU 0 is held by pid {os.getpid()} .*the first run"):
+            hold_gpus(others, GPUS, 2, "the second run", 0, print)
+        assert hold_gpus(others, GPUS, 1, "the third run", 0, print).gpus == GPUS[2:], "a refused run holds nothing"
+        assert hold_gpus(others, GPUS, 2, "the second run", 60, lambda _: first.close()).gpus == GPUS[:2]
 
 
 def test_a_run_confines_its_children_to_the_gpus_that_it_holds(project):

@@ -20,7 +20,7 @@ from infra.diagnosis import Failure
 from infra.environment import child_environment, device_environment
 from infra.job import Job
 from infra.local_launch import LocalLaunch, Share
-from infra.locks import lock_gpus
+from infra.locks import hold_gpus
 from infra.nodes import preflight
 from infra.nodes.disk import listing
 from infra.nodes.line import Line
@@ -96,13 +96,9 @@ class Agent:
         def carry_on(*_: str) -> None:
             self._command(task)
 
-        gpus = preflight.check(task, self._run, scratch, carry_on)
-        patience = task.guard.device_wait_seconds
-        taken = lock_gpus(gpus, task.gpus, str(self._run.path), patience, carry_on) if gpus else []
-        for _, lock in taken:
-            held.callback(lock.close)
-        environment = device_environment([gpu for gpu, _ in taken]) | _network_environment(self._address)
-        return environment | task.environment, [lock.descriptor for _, lock in taken]
+        found = preflight.check(task, self._run, scratch, carry_on)
+        gpus, locks = hold_gpus(held, found, task.gpus, str(self._run.path), task.guard.device_wait_seconds, carry_on)
+        return device_environment(gpus) | _network_environment(self._address) | task.environment, locks
 
     @property
     def _address(self) -> str:
