@@ -12,6 +12,7 @@ from transformers import AutoModelForSequenceClassification
 
 from grpo_core.errors import InputError, RewardError
 from grpo_core.files import read_lines
+from grpo_core.planning.plan import Plan
 from grpo_core.rewards.judge import Judge, JudgeOptions, read_verdict
 from tests.support import tiny
 from tests.support.project import metrics
@@ -123,6 +124,8 @@ def test_a_reward_model_scores_as_transformers_does_one_at_a_time(project, label
         turns = [{"role": "user", "content": line["prompt"]}, {"role": "assistant", "content": line["completion"]}]
         logits = model(**tokenizer.apply_chat_template(turns, return_tensors="pt")).logits[0]
         assert line["reward"] == pytest.approx((logits.softmax(-1) if labels > 1 else logits)[-1].item(), abs=1e-5)
+    memory, without = Plan.read(run).memory, project.prepare(run="without").memory
+    assert memory.peak - without.peak == memory.reward_models == 4 * model.num_parameters()
     if labels > 1:
         with pytest.raises(InputError, match=r"which class of .* is the good one"):
             project.prepare("rewards={use: reward_model, options: {model: critic}}", run="other")

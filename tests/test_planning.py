@@ -35,6 +35,12 @@ def test_narrowed_sampling_is_flagged(project):
     assert any("not corrected" in note for note in project.prepare("rollout.top_k=2").notes)
 
 
+def test_tools_that_the_model_is_not_told_of_are_flagged(project):
+    project.write_rows([{"prompt": "hello", "tools": [{"name": "add"}]}])
+    assert any("told of no tool" in note for note in project.prepare().notes)
+    assert not any("told of no tool" in note for note in project.prepare("data.template_options.tools=[]").notes)
+
+
 def test_sequence_parallelism_up_to_the_query_heads(project):
     model = tiny.config("qwen2", **QWEN_7B)
     assert plan_without_weights(project, model, "parallel.processes=8", "parallel.sequence=8").packed

@@ -22,6 +22,7 @@ class Workload:
     recompute: bool
     on_gpu: bool
     engine: str = "local"
+    reward_bytes: int = 0  # Every rank holds its reward models whole.
 
     def estimate(self) -> MemoryEstimate:
         """Assume the worst step: every completion at full length, and every group trained on."""
@@ -44,6 +45,7 @@ class Workload:
         if parallel.offload and self.on_gpu:
             for name in {1: ["optimizer"], 2: ["optimizer", "gradients"], 3: list(parts)}[stage]:
                 offloaded, parts[name] = offloaded + parts[name], 0
+        parts["reward_models"] = self.reward_bytes
         activations, sampling = self._activations(stage), self._sampling(stage)
         peak = _RUNTIME_BYTES[self.on_gpu] + sum(parts.values()) + max(activations, sampling)
         return MemoryEstimate(**parts, activations=activations, sampling=sampling, offloaded=offloaded, peak=peak)

@@ -59,6 +59,7 @@ class MemoryEstimate(BaseModel):
     sampling: int
     offloaded: int
     peak: int
+    reward_models: int = 0
 
 
 class Plan(BaseModel):

@@ -32,6 +32,7 @@ from grpo_core.policy.lora import add_adapter
 from grpo_core.policy.models import open_config, open_tokenizer, skeleton
 from grpo_core.policy.packable import why_not_packable
 from grpo_core.rewards.loading import Reward, check_columns_exist, check_row, columns_for_every_row, load_rewards
+from grpo_core.rewards.reward_model import RewardModel
 from grpo_core.rewards.scoring import TrainerState
 from grpo_core.rewards.trial import Trial
 from grpo_core.run_folder import RunFolder
@@ -98,8 +99,10 @@ def make_plan(
     dtype = _dtype(config, pinned_dtype)
     recompute = bool(gpus) if train.gradient_checkpointing is None else train.gradient_checkpointing
     compute_bytes = 2 if dtype == "bfloat16" else 4
+    scorers = [reward.function for reward in rewards if isinstance(reward.function, RewardModel)]
+    reward_bytes = sum(scorer.weight_bytes(on_gpu=bool(gpus)) for scorer in scorers)
     workload = Workload(
-        config, shape, data.longest_prompt, compute_bytes, not not_packable, recompute, bool(gpus), engine
+        config, shape, data.longest_prompt, compute_bytes, not not_packable, recompute, bool(gpus), engine, reward_bytes
     )
     memory = workload.estimate()
     steps = train.steps or math.ceil(Fraction(str(train.epochs)) * data.train_rows / train.prompts_per_step)
@@ -247,6 +250,11 @@ def _notes(config: Config, engine: EngineName, data: DataSummary, not_packable: 
             "and the gradient is not corrected for the tokens that are left out."
             + " vLLM reports the narrowed probabilities, so logprob_gap includes the difference."
             * (engine != "local")
+        )
+    if "tools" in data.columns and not config.rollout.tools and "tools" not in config.data.template_options:
+        notes.append(
+            "The rows' `tools` column reaches only the rewards, so the model is told of no tool. Offer tools with "
+            "rollout.tools, or describe them under data.template_options.tools."
         )
     if data.train_rows < config.train.prompts_per_step:
         notes.append(f"There are only {data.train_rows} training rows, so each step repeats some.")

@@ -1,10 +1,12 @@
 """The built-in `reward_model`: a sequence-classification model scores each conversation."""
 
+import copy
 import functools
 import os
 from typing import Any, Literal
 
 import torch
+from accelerate import init_empty_weights
 from pydantic import BaseModel, ConfigDict, Field
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -30,7 +32,7 @@ class RewardModel:
 
     def __init__(self, options: RewardModelOptions) -> None:
         self._options, self._source = options, {"revision": options.revision, "trust_remote_code": False}
-        config = AutoConfig.from_pretrained(options.model, **self._source)
+        self._config = config = AutoConfig.from_pretrained(options.model, **self._source)
         self._tokenizer = AutoTokenizer.from_pretrained(options.model, truncation_side="left", **self._source)
         if not any(name.endswith("ForSequenceClassification") for name in config.architectures or []):
             raise InputError(f"{options.model} is no sequence-classification model, so its head would be random.")
@@ -47,6 +49,15 @@ class RewardModel:
             pad is not None and pad == getattr(config, "pad_token_id", None) and pad != self._tokenizer.eos_token_id
         )
         self._batch_size = options.batch_size if can_pad else 1
+
+    def weight_bytes(self, *, on_gpu: bool) -> int:
+        """Return what it takes of the trainer's device, without loading it."""
+        if on_gpu and self._options.device == "cpu":
+            return 0
+        dtype = (on_gpu and self._config.dtype) or torch.float32
+        with init_empty_weights():
+            model = AutoModelForSequenceClassification.from_config(copy.deepcopy(self._config), trust_remote_code=False)
+        return model.num_parameters() * dtype.itemsize
 
     @functools.cached_property
     def _model(self) -> Any:
