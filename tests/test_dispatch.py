@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import pytest
 from aiohttp import web
@@ -71,6 +71,20 @@ def test_every_server_gets_work_and_every_request_is_served_once(dispatch, count
     assert dispatch(*servers, seats=seats) == ECHOES
     assert sorted(seed for server in servers for seed in server.asked) == list(range(len(REQUESTS)))
     assert all(server.asked for server in servers)
+
+
+@pytest.mark.parametrize(("is_remote", "calls"), [(True, ["/load", "/health", "/load"]), (False, ["/load"])])
+def test_a_server_on_another_machine_is_given_time_to_see_new_weights(project, monkeypatch, is_remote, calls):
+    async def handle(request):
+        asked.append(request.path)
+        return web.json_response({}, status=500 if len(asked) == 1 else 200)
+
+    monkeypatch.setattr("grpo_core.rollout.vllm.fleet.is_loopback", lambda _: not is_remote)
+    asked = []
+    with serving(handle) as url, nullcontext() if is_remote else pytest.raises(ServerError):
+        fleet = Fleet([url], project.prepare(f"rollout.urls={url}"))
+        fleet.on_each(lambda server: fleet.once_visible(server, lambda: server.call("/load")))
+    assert asked == calls
 
 
 def test_the_longest_go_first(dispatch):

@@ -1,13 +1,16 @@
 """Choosing the best checkpoint, sampled evaluation and further sets."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from grpo_core import evaluation
 from grpo_core.checkpoints import Checkpoints
 from grpo_core.data.held_out import HeldOut
-from grpo_core.errors import InputError
-from grpo_core.evaluation import Examination
+from grpo_core.errors import GrpoError, InputError
+from grpo_core.evaluation import Examination, export
 from grpo_core.files import read_lines
 from grpo_core.planning.plan import ModelSource, Plan
 from grpo_core.world import World
@@ -49,6 +52,19 @@ def test_the_best_checkpoint_survives_retention_and_is_the_candidate(project, lo
     candidate = examination(run).choose(run.checkpoints / "step-4")
     assert torch.allclose(logits(candidate), logits(run.checkpoints / "step-2"), atol=1e-5)
     assert not torch.allclose(logits(candidate), logits(run.checkpoints / "step-4"), atol=1e-3)
+
+
+def test_a_node_that_sees_the_export_late_waits_for_it_but_not_for_ever(project, monkeypatch):
+    run = project.train("train.lora=true", "guard.disk_seconds=0.5")
+    plan, checkpoint, late = Plan.read(run), run.checkpoints / "step-2", project.path / "late"
+    export(run, plan, checkpoint, World())
+    told = evaluation._contents(run.export)
+    other_node = SimpleNamespace(is_leader=False, from_leader=lambda _: told)
+    run.export.rename(late)
+    with pytest.raises(GrpoError, match=r"does not see .*export as node 0 wrote it"):
+        export(run, plan, checkpoint, other_node)
+    monkeypatch.setattr(evaluation.progress, "tick", lambda: late.rename(run.export))
+    assert (export(run, plan, checkpoint, other_node) / "model.safetensors").exists()
 
 
 def test_rating_leaves_training_as_it_is_and_a_stop_loses_no_rating(project):

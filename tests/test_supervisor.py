@@ -58,6 +58,12 @@ def test_retries_run_out(tmp_path):
     assert job.failure(fault="raises").attempt == job.attempts() == 3
 
 
+def test_interruptions_cost_no_retry_until_five_bring_no_new_step(tmp_path):
+    job = Supervised(tmp_path, is_whole=lambda _: False)
+    assert "That is 5 times with no new step" in job.failure().cause
+    assert job.attempts() == 1 + 5
+
+
 @pytest.mark.parametrize(("error", "kind"), [("InputError", "input"), ("RewardError", "fatal")])
 def test_what_cannot_go_better_is_not_retried(tmp_path, error, kind):
     job = Supervised(tmp_path, retries=2)

@@ -107,6 +107,7 @@ def test_a_failed_registration_is_retried_alone(job, team, monkeypatch):
         assert attempt() == (0, "COMPLETED", "FINISHED", 1, {"champion": 1, "challenger": 1})
     assert {path.name.partition("-")[0] for path in set(run.logs.iterdir()) - logs} == {"register"}
     assert not run.failure.exists()
+    assert list(read_json(run.selection)["rewards"]) == ["5", "10", "15"]
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", servers[1].url)
     result, adapter = read_json(run.result), f"run/checkpoints/step-{read_json(run.result)['candidate_step']}"

@@ -20,15 +20,15 @@ class Notices(Reporter):
 
 
 class Supervised:
-    def __init__(self, folder, ranks=None, service=None, **guard):
+    def __init__(self, folder, ranks=None, service=None, is_whole=lambda _: True, **guard):
         self.folder, self.notices, self._ranks = RunFolder(folder / "run"), Notices(), ranks
-        self._service = service
+        self._options = {"service": service, "is_whole": is_whole}
         self.folder.create()
         self._supervisor = Supervisor(self.folder, GuardSettings(**{"retries": 0} | guard), self.notices)
 
     def run(self, entry="steps", **arguments):
         return self._supervisor.run(
-            Job("train", f"tests.support.workers:{entry}", arguments, self._ranks, service=self._service)
+            Job("train", f"tests.support.workers:{entry}", arguments, self._ranks, **self._options)
         )
 
     def failure(self, entry="steps", **arguments):
