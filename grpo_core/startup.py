@@ -17,6 +17,7 @@ def quick_imports() -> Iterator[None]:
         if package not in sys.modules:
             is_available = getattr(import_module("transformers.utils"), f"is_{package}_available")
             sys.modules[package] = None  # type: ignore[assignment]
+            is_available.cache_clear()  # It has already looked for scipy.
             is_available()
             del sys.modules[package]
     try:

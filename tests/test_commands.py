@@ -69,6 +69,18 @@ def test_bad_input_ends_with_status_2_and_one_message(project, processes, monkey
     assert len(done.stderr.splitlines()) == 1
 
 
+def test_a_job_starts_without_the_packages_that_transformers_could_use():
+    script = """
+import sys
+from grpo_core.startup import quick_imports
+with quick_imports():
+    import transformers.modeling_utils, transformers.generation.utils
+assert not {"scipy", "sklearn"} & sys.modules.keys()
+import scipy.stats
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 STEP = {"step": 2, "reward": 0.5, "tokens_per_second": 1234.0, "step_seconds": 30.0}
 
 
