@@ -23,7 +23,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest -m "not cluster and not guards and not layouts and not nightly and not slow and not vllm" $(ARGS)
 
 test-guards test-layouts test-nightly test-slow: test-%: .venv/installed-dev
-	$(BIN)/pytest -m $* $(ARGS)
+	$(BIN)/pytest tests/$* $(ARGS)
 
 # A whole run from a wheel, with the newest dependencies that pyproject.toml allows.
 test-install: .venv/installed-dev
