@@ -15,6 +15,7 @@ from infra.nodes import assignment, by_hand
 from infra.nodes.hub import agent_arguments
 from infra.run import open_run
 from infra.services import free_port
+from infra.signals import Cancelled
 from infra.supervisor import Job
 from tests.support.processes import PATIENCE, finish, listening_addresses, wait_for
 from tests.support.supervising import Notices
@@ -84,6 +85,18 @@ def test_a_dead_node_is_named_and_not_the_peer_that_misses_it(project, processes
     failure = caught.value.failure
     assert (failure.node, failure.rank, failure.attempt) == (1, 1, 1)
     assert failure.cause.startswith("node 1 has stopped answering")
+
+
+def test_a_signal_to_another_node_has_the_run_save_and_stop(project):
+    nodes, began = Nodes(project), project.path / "began"
+    with pytest.raises(Cancelled, match="by a signal to node 1"), nodes.joined():
+        result = in_background(lambda: nodes.work("stops_once", marker=str(began)))
+        team = nodes.run.machines.cluster.team
+        wait_for(lambda: began.exists() or result.done())
+        wait_for(lambda: any(rank.pulse and rank.pulse.step for rank in team.reports[1].work.ranks))
+        nodes.agent.terminate()
+        result.result(PATIENCE)
+    assert (began.read_text(), nodes.agent.returncode) == ("saved", 0)
 
 
 def test_a_folder_that_is_not_shared_is_found_before_any_rank_starts(project):

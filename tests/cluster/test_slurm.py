@@ -95,6 +95,19 @@ def test_losing_the_nodes_costs_no_retry(project, slurm, cause):
     assert any(cause in notice for notice in run.result.notices)
 
 
+def test_a_node_that_goes_down_costs_no_retry_if_slurm_requeues(project, slurm):
+    """Its daemon lives, so Slurm soon takes the node back."""
+    began, second_try = project.path / "began", project.run_folder().logs / "train-2.log"
+    with workers(project) as (run, work):
+        result = in_background(lambda: work("stops_once", lambda _: second_try.exists(), marker=str(began)))
+        wait_for(lambda: began.exists() or result.done())
+        slurm.call("scontrol", "update", "nodename=n1", "state=down", "reason=test")
+        wait_for(lambda: second_try.exists() or result.done())
+        slurm.call("scontrol", "update", "nodename=n1", "state=resume", check=False)
+        assert result.result(PATIENCE) == "done"
+    assert any("was requeued. It is sent again" in notice for notice in run.result.notices)
+
+
 def test_scancel_cancels_the_run(project, slurm):
     with (
         pytest.raises(Exception, match=r"Slurm job \d+ was cancelled"),

@@ -34,8 +34,8 @@ def steps(job, fault=None, rank=0, pause=0.0, marker=None, urls=()):
 
 
 def stops_once(job, marker):
-    """The first time, work until asked to stop, and then take a moment to save."""
-    if Path(marker).exists():
+    """The first time, the last rank works until asked to stop, and then takes a moment to save."""
+    if Path(marker).exists() or int(os.environ["RANK"]) + 1 < int(os.environ["WORLD_SIZE"]):
         return "done"
     Path(marker).touch()
     progress.begin_step(1)
