@@ -54,7 +54,7 @@ def test_the_whole_flow_on_slurm(project, slurm):
     assert "CANCELLED" not in slurm.call("squeue", "-h", "-tall", "-o%T", "--name=tiny-rollout-1,tiny-evaluate-1")
 
 
-def test_two_nodes_give_one_process_gradient_and_survive_a_partition_on_one(project, network, monkeypatch):
+def test_two_nodes_give_one_process_gradient_and_survive_a_partition_on_one(project, network, monkeypatch, request):
     def on(host, *arguments, **variables):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen(
@@ -64,6 +64,7 @@ def test_two_nodes_give_one_process_gradient_and_survive_a_partition_on_one(proj
     monkeypatch.setenv("CUES", str(project.path))
     run, hold, url = project.run_folder(), project.write("hold-3", ""), f"http://{network.address('server')}:8000"
     server = on("server", "rollout", "job.yaml", f"rollout.host={network.address('server')}")
+    request.addfinalizer(lambda: (server.terminate(), server.communicate(timeout=PATIENCE)))
     shared = f"rewards={SUPPORT}/rewards.py:low_ids_on_record", "train.steps=3", "train.save_every=1"
     shared += "train.max_grad_norm=0", "train.beta=0.1"
     train = "train", "job.yaml", "--run-dir=run", *shared, f"rollout.urls={url}", "guard.link_seconds=8"
@@ -93,8 +94,6 @@ def test_two_nodes_give_one_process_gradient_and_survive_a_partition_on_one(proj
     moments = {2: tensors(run.optimizer / "step-2")}
 
     resumed = finish(on("alder", *train))
-    server.terminate()
-    finish(server)
     assert resumed.returncode == 0, resumed.stderr
     moments[3] = tensors(run.optimizer / "step-3")
 
