@@ -34,11 +34,23 @@ def train(run, plan, world):
             passes.append(inputs[0].numel())
 
     policy.model.get_input_embeddings().register_forward_pre_hook(note_pass)
+    if policy.compute.dtype == torch.bfloat16 and plan.config.parallel.sharding != "zero3":
+        add_in_the_order_of_zero3(policy.model)
     before = frozen_weights(trainer)
     trainer.train()
     assert frozen_weights(trainer) == before, "a frozen weight has changed"
     held = sum(getattr(weight, "ds_tensor", weight).numel() for weight in policy.parameters())
     append_lines(run.path / f"rank-{world.rank}.jsonl", [{"passes": passes, "weights_held": held}])
+
+
+def add_in_the_order_of_zero3(model):
+    """Its hooks sum the gradients of a module's input before the residual's joins them.
+
+    The orders differ in the last bit of float32, which now and then tips a rounding to bfloat16 further on.
+    """
+    for name, module in model.named_modules():
+        if name.endswith("norm"):
+            module.register_forward_pre_hook(lambda _, inputs: inputs[0].view_as(inputs[0]))
 
 
 def frozen_weights(trainer):
