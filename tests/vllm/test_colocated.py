@@ -164,4 +164,5 @@ def test_the_job_of_the_bug_report_runs_to_a_clean_end(project, processes):
     text = "\n".join([stdout, *logs])
     assert not re.search(r"(?i)teardown|destroy_process_group|leak|deprecat|traceback", text)
     of_vllm = re.compile(r"WARNING .*\.py:\d+\]|.*Warning: NUMA binding")  # What it says of running on a CPU.
-    assert [line for line in text.splitlines() if "warn" in line.lower() and not of_vllm.match(line)] == []
+    warnings = [line for line in text.splitlines() if "warn" in line.lower() and not of_vllm.match(line)]
+    assert [line.split(".")[0] for line in warnings] == ["Warning  Mostly truncated"]  # Completions have 8 tokens.
