@@ -182,6 +182,12 @@ class ScheduledSource:
             without_signal = self._parts.objective.groups_without_signal_on_ranks(
                 self._world, own.slots, own.completions, own.rewards, own.reward_parts
             )
+            own_means = [
+                (state.tickets[slot].row, mean_of_known(rewards))
+                for slot, rewards in zip(own.slots, own.rewards, strict=True)
+                if slot in without_signal
+            ]
+            state.replaced_rewards |= dict(self._world.gather(own_means))
         if self._config.train.dynamic_sampling and state.round == 0:
             rewards = self._world.gather([reward for rewards in own.rewards for reward in rewards])
             state.reward_before_replacing = mean_of_known(rewards)
@@ -239,6 +245,7 @@ class ScheduledSource:
             metrics |= age_metrics(rollouts.groups, self._weight_version(), self._config, self._world)
         rollouts.metrics = metrics
         rollouts.rows_without_signal = [group.row for group in state.replaced if group.reason == "no_signal"]
+        rollouts.replaced_rewards = state.replaced_rewards
         return rollouts
 
 

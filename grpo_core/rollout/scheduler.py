@@ -55,6 +55,7 @@ class StepInFlight:
     round: int = 0
     is_settled: bool = False  # Whether it keeps the groups that it has.
     reward_before_replacing: float | None = None
+    replaced_rewards: dict[int, float | None] = field(default_factory=dict)  # By row, of the groups without signal.
 
     @classmethod
     def admitted(cls, step: int, order: RowOrder, at: int) -> Self:

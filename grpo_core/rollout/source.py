@@ -29,6 +29,7 @@ class Rollouts:
     # The place of each group in the step, if these are only this rank's. With None, every rank has all groups.
     slots: list[int] | None = field(default=None, kw_only=True)
     rows_without_signal: list[int] = field(default_factory=list, kw_only=True)  # Which dynamic sampling has replaced.
+    replaced_rewards: dict[int, float | None] = field(default_factory=dict, kw_only=True)  # Their means, by row.
 
     @property
     def prompts(self) -> list[Prompt]:

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,15 @@ def read_log(path: Path) -> Iterator[dict[str, Any]]:
     if path.exists():
         with path.open("rb") as file:
             yield from filter(None, map(record_of_step, file))
+
+
+def comparable_reward(metrics: Mapping[str, Any]) -> float | None:
+    """Return a step's mean reward as it would be if no prompt had been skipped or replaced for how it scores.
+
+    A curriculum skips solved prompts, which looks like a fall. Dynamic sampling replaces failed ones, which hides one.
+    """
+    rewards = (metrics.get(key) for key in ("reward_with_skipped", "reward_before_replacing", "reward"))
+    return next((reward for reward in rewards if reward is not None), None)
 
 
 def trim_log(path: Path, step: int, aside: Path, tick: Callable[[], None]) -> None:

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from grpo_core.storage.run_logs import comparable_reward
+
 Line = Mapping[str, Any]
 
 _STANDARD_ERRORS = 4
@@ -137,9 +139,9 @@ def _scored(history: Sequence[Line]) -> list[Line]:
 
 
 def _reward(line: Line) -> float:
-    """Dynamic sampling replaces the groups that all fail, which would hide a fall."""
-    before_replacing = line.get("reward_before_replacing")
-    return line["reward"] if before_replacing is None else before_replacing
+    reward = comparable_reward(line)
+    assert reward is not None  # The line is among the `_scored`.
+    return reward
 
 
 def _level(lines: Sequence[Line]) -> float:

@@ -3,6 +3,7 @@
 Every rank keeps one, and tells it the same events, so no layout changes what is drawn.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -38,6 +39,7 @@ class Drawn(BaseModel):
 
     rows: list[int]
     skipped: int
+    skipped_pass_rates: list[float | None] = []
 
 
 class Position(BaseModel):
@@ -68,8 +70,10 @@ class Curriculum(RowOrder):
                 heartbeat.tick()
                 index = self._row_at(position.rows_passed)
                 position.rows_passed += 1
-                if self._skips(self._rows[index]):
+                row = self._rows[index]
+                if self._skips(row):
                     drawn.skipped += 1
+                    drawn.skipped_pass_rates.append(self._pass_rate_of(row))
                 else:
                     drawn.rows.append(index)
             position.drawn[step] = drawn
@@ -84,12 +88,18 @@ class Curriculum(RowOrder):
             record.quiet_groups = 0 if visit.has_signal else record.quiet_groups + 1
             record.skips_left = self._skips_after(record.quiet_groups)
         drawn = self._position.drawn
-        skipped = drawn[step].skipped if step in drawn else 0
         self._position.drawn = {later: rows for later, rows in drawn.items() if later > step}
-        return {"skipped_prompts": skipped}
+        return self._metrics(drawn.get(step) or Drawn(rows=[], skipped=0))
 
     def observe_on_ranks(
-        self, step: int, own: OwnGroups, samples: Sequence[Sample], replaced_rows: Sequence[int], world: World
+        self,
+        step: int,
+        own: OwnGroups,
+        samples: Sequence[Sample],
+        replaced_rows: Sequence[int],
+        world: World,
+        *,
+        replaced_rewards: Mapping[int, float | None] = {},
     ) -> dict[str, float]:
         """Do that, given this rank's groups, and the rows that dynamic sampling has replaced. A collective."""
         own_visits = []
@@ -99,7 +109,9 @@ class Curriculum(RowOrder):
             if pass_rate is not None:  # A group that nothing scored says nothing of its prompt.
                 has_signal = any(sample.advantage for sample in group_samples)
                 own_visits.append((slot, Visit(group.row.prompt_id, pass_rate, has_signal)))
-        replaced = [Visit(self._rows[index].prompt_id, None, has_signal=False) for index in replaced_rows]
+        replaced = [
+            Visit(self._rows[index].prompt_id, replaced_rewards.get(index), has_signal=False) for index in replaced_rows
+        ]
         return self.observe(step, [*replaced, *(visit for _, visit in sorted(world.gather(own_visits)))])
 
     def save(self, model_folder: Path, state_folder: Path) -> None:
@@ -107,6 +119,16 @@ class Curriculum(RowOrder):
         write_pass_rates(self.pass_rates, model_folder)
         state_folder.mkdir(parents=True, exist_ok=True)
         write_text(state_folder / _POSITION_FILE, self._position.model_dump_json())
+
+    def _metrics(self, drawn: Drawn) -> dict[str, float]:
+        """The step's own reward falls when solved prompts are skipped, and so cannot be compared with another's."""
+        sampled_pass_rates = [self._pass_rate_of(self._rows[index]) for index in drawn.rows]
+        reward = mean_of_known([*sampled_pass_rates, *drawn.skipped_pass_rates])
+        return {"skipped_prompts": drawn.skipped, "reward_with_skipped": math.nan if reward is None else reward}
+
+    def _pass_rate_of(self, row: Row) -> float | None:
+        record = self.pass_rates.get(row.prompt_id)
+        return record.pass_rate if record else None
 
     def _skips(self, row: Row) -> bool:
         record = self.pass_rates.get(row.prompt_id)

@@ -167,7 +167,9 @@ class Trainer:
 
         measures = dict(rollouts.metrics)
         if self.curriculum:
-            measures |= self.curriculum.observe_on_ranks(step, own, samples, rollouts.rows_without_signal, self.world)
+            measures |= self.curriculum.observe_on_ranks(
+                step, own, samples, rollouts.rows_without_signal, self.world, replaced_rewards=rollouts.replaced_rewards
+            )
         if self.world.device.type == "cuda":
             measures |= gpu_metrics(self.plan, dealt.outlines, timer.seconds["update"], self.world)
         return self.log.record_on_ranks(step, own, samples, update, rate, timer, measures, self.world)

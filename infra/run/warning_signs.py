@@ -4,6 +4,8 @@ import functools
 import statistics
 from typing import Any
 
+from grpo_core.storage.run_logs import comparable_reward
+
 _LONGEST_BARE_ANSWER = 20  # Tokens. A yes, a letter or a number, also in tags, has to repeat within a group.
 
 
@@ -49,8 +51,12 @@ def _have_collapsed(early: list[dict[str, Any]], late: list[dict[str, Any]]) -> 
     has_room_to_differ = _mean(late, "completion_length") > _LONGEST_BARE_ANSWER
     are_many = repeats > 0.4  # Groups of two cannot pass a half.
     are_new = repeats > 2 * _mean(early, "duplicate_share")
-    has_learned = _mean(late, "reward") > _mean(early, "reward")
+    has_learned = _mean_reward(late) > _mean_reward(early)
     return has_room_to_differ and are_many and are_new and not has_learned
+
+
+def _mean_reward(steps: list[dict[str, Any]]) -> float:
+    return statistics.fmean(comparable_reward(step) or 0 for step in steps)
 
 
 def _mean(steps: list[dict[str, Any]], key: str) -> float:

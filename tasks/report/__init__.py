@@ -77,6 +77,8 @@ def _curves(steps: list[dict[str, Any]], plan: Plan | None) -> dict[str, Curve |
         curves[_CURVES["kl"]] = None
     if plan and plan.teacher:
         curves["KL from the teacher"] = Curve.of(steps, "teacher_kl")
+    if plan and plan.config.train.curriculum:
+        curves["Reward, with skipped prompts"] = Curve.of(steps, "reward_with_skipped")
     return curves
 
 

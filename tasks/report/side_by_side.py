@@ -17,6 +17,7 @@ from tasks.report.filters import templates
 _CURVES = {
     CURVE_REWARD: "Held-out reward",
     "reward": "Reward",
+    "reward_with_skipped": "Reward, with skipped prompts",
     "entropy": "Entropy",
     "completion_length": "Length, tokens",
     "kl": "KL",

@@ -16,6 +16,13 @@ def low_ids_of_odd_sums(completion_ids, solution):
     return low_ids(completion_ids) if int(solution[0]) % 2 else constant(completion_ids)
 
 
+def mostly_solved(completion_ids, solution, trainer_state, ruined_after=1000):
+    """Full marks, but for a low score with signal where `solution` is "hard". A ruined model gets neither."""
+    if trainer_state.global_step >= ruined_after:
+        return [0.0] * len(solution)
+    return [reward / 10 if solution[0] == "hard" else 1.0 for reward in low_ids(completion_ids)]
+
+
 def constant(completions):
     return [0.1] * len(completions)
 

@@ -10,6 +10,7 @@ from grpo_core.storage.pass_rates import read_pass_rates
 from grpo_core.training.curriculum import Curriculum, Visit
 from grpo_core.utils.files import read_lines
 from tests.support.project import SUPPORT, fingerprint, metrics
+from tests.support.steering import returns, train
 
 JOB = "train.curriculum=true", f"rewards={SUPPORT}/rewards.py:low_ids_of_odd_sums"
 
@@ -79,6 +80,26 @@ def test_the_next_night_knows_what_its_model_does(project, lora):
     assert sum(line["groups_with_signal"] for line in metrics(first)) < 6
     second = project.train(*job, f"model={model}", run="second")
     assert sum(line["groups_with_signal"] for line in metrics(second)) == 6
+
+
+def mostly_solved(project, **options):
+    project.write_rows({"prompt": f"{n}?", "solution": "easy" if n % 4 else "hard"} for n in range(16))
+    reward = f"rewards=[{{use: '{SUPPORT}/rewards.py:mostly_solved', options: {options}}}]"
+    return reward, "train.curriculum=true", "train.prompts_per_step=4", "guard.collapse_steps=2", "train.steps=6"
+
+
+@pytest.mark.parametrize("dynamic_sampling", [0, 1])
+def test_skipping_solved_prompts_is_no_collapse(project, dynamic_sampling):
+    run = train(project, *mostly_solved(project), f"train.dynamic_sampling={dynamic_sampling}")
+    assert returns(run) == []
+    later = metrics(run)[4:]
+    assert min(line.get("reward_before_replacing", line["reward"]) for line in later) < 0.3
+    assert min(line["reward_with_skipped"] for line in later) > 0.6
+
+
+def test_a_collapse_shows_once_the_solved_prompts_are_back(project):
+    run = train(project, *mostly_solved(project, ruined_after=5), "train.steps=12", "guard.recoveries=0")
+    assert len(returns(run)) == 1
 
 
 def test_a_damaged_file_is_named(tmp_path):
