@@ -8,6 +8,7 @@ from pathlib import Path
 from flows.operations import comparing, planning
 from flows.operations.config_file import ConfigFile
 from flows.operations.running import with_prefect
+from flows.operations.status import status
 from flows.sweep import variants as sweep_variants
 from grpo_core.config import Config
 from grpo_core.errors import InputError
@@ -39,7 +40,9 @@ def sweep(
     folder = Path(sweep_dir).expanduser().resolve() if sweep_dir else default
     folder.mkdir(parents=True, exist_ok=True)
     with closing(lock_run_folder(folder, file.config.name)):
-        sweep_variants.make_sweep(file, all_overrides, plan, folder).write()
+        planned = sweep_variants.make_sweep(file, all_overrides, plan, folder)
+        _check_starting_model(planned, file.config)
+        planned.write()
         result = _run_flow(folder, at_once, stop_early=stop_early)
     finished = Sweep.stored(folder)
     assert finished is not None
@@ -56,6 +59,21 @@ def _check_can_run(configs: list[Config], at_once: int | None) -> None:
             raise InputError("Variants cannot share the servers of rollout.urls at once. Run one at a time.")
         if config.parallel.nodes > 1 and not config.uses_scheduler:
             raise InputError("A sweep cannot start several nodes by itself. Set launcher, or parallel.nodes=1.")
+
+
+def _check_starting_model(sweep: Sweep, config: Config) -> None:
+    """A run that continues from a version has no use for `model` and `sft`, so its variants would all be alike."""
+    not_begun = [variant for variant in sweep.variants if not variant.folder.plan.exists()]
+    keys = {override.partition("=")[0] for variant in not_begun for override in variant.overrides}
+    unused_keys = sorted(key for key in keys if key.partition(".")[0] in ("model", "sft"))
+    if not (unused_keys and config.continue_from):
+        return
+    version = status(config)[config.continue_from]
+    if version is not None:
+        raise InputError(
+            f"Varying {', '.join(unused_keys)} would change nothing, since every variant continues from the "
+            f"{config.continue_from}, version {version}. Add continue_from=null."
+        )
 
 
 def _run_flow(folder: Path, at_once: int, *, stop_early: bool) -> RunResult:
