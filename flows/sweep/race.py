@@ -110,7 +110,7 @@ class Race:
         elif not running.is_stopping:
             variant.status = "failed"
             variant.reason = result.reason if result else f"It left no result. See {running.log}."
-        rewards = [point[CURVE_REWARD] for point in _curve_of(variant)]
+        rewards = [point[CURVE_REWARD] for point in _curve_of(variant) if point["step"] > 0]
         if variant.status == "trained":  # A stop at its last step has left that checkpoint without a rating.
             rewards = [*Checkpoints(folder).ratings().rewards.values(), *rewards[-1:]]
         variant.reward = max((reward for reward in rewards if reward is not None), default=None)

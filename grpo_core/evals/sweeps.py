@@ -38,5 +38,6 @@ def why_hopeless(curve: Sequence[Point], steps: int, rivals: Iterable[Sequence[P
 
 
 def _best_until(curve: Sequence[Point], step: int) -> Point | None:
-    points = [point for point in curve if point["step"] <= step and point[CURVE_REWARD] is not None]
+    """Step 0 is the starting model, which would vouch for a variant that has only ever fallen."""
+    points = [point for point in curve if 0 < point["step"] <= step and point[CURVE_REWARD] is not None]
     return max(points, key=lambda point: point[CURVE_REWARD], default=None)

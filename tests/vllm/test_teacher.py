@@ -1,29 +1,20 @@
-"""A real vLLM server as the teacher."""
-
-import os
-import signal
+"""A stock `vllm serve` as the teacher."""
 
 import pytest
 
 from grpo_core.errors import InputError
 from infra.servers.prefect_and_mlflow import free_port
 from tests.support import tiny
-from tests.support.processes import finish, nothing_left_behind, start
-from tests.support.project import SUPPORT, Project, metrics, tensors
+from tests.support.project import SUPPORT, metrics, tensors
+from tests.vllm.test_managed import vllm_serve
 
 pytestmark = pytest.mark.vllm
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, vllm_model):
-    project = Project(tmp_path_factory.mktemp("teacher"), vllm_model())
-    with nothing_left_behind():
-        process = start("rollout", "job.yaml", "rollout.port=0", "rollout.window=400", cwd=project.path)
-        ready = next((line for line in process.stdout if line.startswith("Ready")), None)
-        assert ready, finish(process)
-        yield ready.strip().partition("rollout.urls=")[2]
-        os.killpg(process.pid, signal.SIGINT)
-        finish(process)
+def server(vllm_model):
+    with vllm_serve(vllm_model(seed=1), "--max-model-len=400") as url:
+        yield url
 
 
 def test_a_server_teaches_what_its_model_does(project, server, vllm_model):
@@ -33,7 +24,7 @@ def test_a_server_teaches_what_its_model_does(project, server, vllm_model):
         "rollout.max_episode_tokens=300",
     )
     served = project.train(*job, f"train.teacher={server}/v1", run="served")
-    held = project.train(*job, f"train.teacher={vllm_model()}", run="held")
+    held = project.train(*job, f"train.teacher={vllm_model(seed=1)}", run="held")
     assert metrics(served)[0]["teacher_kl"] == pytest.approx(metrics(held)[0]["teacher_kl"], rel=1e-3)
     assert metrics(served)[0]["teacher_kl"] > 0.1
     assert tiny.relative_error(tensors(served.optimizer / "step-2"), tensors(held.optimizer / "step-2")) < 1e-3

@@ -15,6 +15,7 @@ def curve(*rewards):
     [
         (curve(0.2, 0.2, 0.2), curve(0.2, 0.3, 0.4), True),
         (curve(0.2, 0.2, None), curve(0.2, 0.4), True),
+        (curve(0.6, 0.0, 0.0), curve(0.6, 0.6, 0.6), True),  # The starting model does not count.
         (curve(0.2, 0.2), curve(0.2, 0.9), False),  # A third of its steps are not over.
         (curve(0.2, 0.2, 0.2), curve(0.2, 0.3, 0.33), False),  # Within the noise.
         (curve(0.2, 0.2, 0.2), curve(0.2, 0.2, 0.2, 0.9), False),  # The rival had more steps.
