@@ -78,13 +78,17 @@ def test_two_nodes_give_one_process_gradient_and_survive_a_partition_on_one(proj
     def scored():
         return list(read_lines(project.path / "scored.jsonl"))
 
-    wait_for(lambda: len(scored()) == 3 * 2 or first.poll() is not None)
+    def answered_requests():
+        command = [*network.on("server"), sys.executable, "-c", _READ_METRICS, f"{url}/metrics"]
+        told = subprocess.check_output(command, text=True)
+        return sum(map(float, re.findall(r"^vllm:request_success_total\S* (\S+)", told, re.MULTILINE)))
+
+    # The rank that is held first may keep the other from scoring, since they meet while they wait for samples.
+    wait_for(lambda: any(line["step"] == 3 for line in scored()) or first.poll() is not None)
     assert first.poll() is None, finish(first)
     assert {line["rank"] for line in scored()} == {"0", "1"}
-    told = subprocess.check_output(
-        [*network.on("server"), sys.executable, "-c", _READ_METRICS, f"{url}/metrics"], text=True
-    )
-    assert sum(map(float, re.findall(r"^vllm:request_success_total\S* (\S+)", told, re.MULTILINE))) == 3 * 8
+    wait_for(lambda: answered_requests() >= 3 * 8)
+    assert answered_requests() == 3 * 8
 
     network.cut("birch")
     cut_at = time.monotonic()
