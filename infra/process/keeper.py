@@ -25,6 +25,8 @@ import psutil
 from grpo_core.runtime.lifecycle import die_with_parent
 
 MARKER = "GRPO_KEEPER"
+# vLLM and SGLang rename their workers with setproctitle, which would otherwise overwrite what `marked` reads.
+_KEEP_ENVIRONMENT = {"SPT_NOENV": "1"}
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_BEFORE_SIGKILL = 2.0
 
@@ -40,7 +42,7 @@ def main() -> None:
     with Path(order["log"]).open("ab") as log:
         child = subprocess.Popen(
             order["command"],
-            env=os.environ | {MARKER: order["marker"]},
+            env=os.environ | _KEEP_ENVIRONMENT | {MARKER: order["marker"]},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
