@@ -66,7 +66,7 @@ def _padded_rows(tensor: Tensor, rank: int, size: int) -> Tensor:
     padded_length = len(tensor) + -len(tensor) % _VOCABULARY_MULTIPLE
     row_count = padded_length // size
     rows = tensor[row_count * rank : row_count * (rank + 1)]
-    if len(rows) == 0:
+    if len(rows) in (0, row_count):  # Even padding of nothing would copy the whole embedding.
         return rows
     return nn.functional.pad(rows, (0, 0, 0, row_count - len(rows)))
 

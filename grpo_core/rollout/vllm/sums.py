@@ -15,6 +15,11 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.detach().view(_INTEGER_OF_SIZE[tensor.element_size()])
 
 
+def _sum_along(grid: Tensor, axis: int) -> Tensor:
+    """On a CPU one thread is faster: torch's wait for each other at every tensor, on cores that a server shares."""
+    return torch.from_numpy(grid.numpy().sum(axis)) if grid.is_cpu else grid.sum(axis)
+
+
 class RunningSum:
     """The sum of a tensor's memory as 64-bit words, and their sum weighted by position, both modulo 2**64.
 
@@ -48,8 +53,8 @@ class RunningSum:
         end = self._word_count + grid.numel()
         row_starts = torch.arange(self._word_count, end, grid.shape[1], device=grid.device)
         columns = torch.arange(grid.shape[1], device=grid.device)
-        row_sums = grid.sum(1)
-        weighted = (row_sums * row_starts).sum() + (grid.sum(0) * columns).sum()
+        row_sums = _sum_along(grid, 1)
+        weighted = (row_sums * row_starts).sum() + (_sum_along(grid, 0) * columns).sum()
         self._sums = self._sums + torch.stack([row_sums.sum(), weighted])
         self._word_count = end
 
