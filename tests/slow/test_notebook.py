@@ -4,9 +4,13 @@ import re
 import time
 from html.parser import HTMLParser
 
+import pytest
+
 from grpo_core.utils.files import read_json
 from tests.support.project import metrics
 from tests.support.scripts import job_of, notebook
+
+pytestmark = pytest.mark.ci
 
 
 class Elements(HTMLParser):

@@ -12,7 +12,7 @@ from infra.servers.rollout import RolloutServer
 from tests.support.processes import PATIENCE, wait_for
 from tests.support.supervising import Supervised
 
-pytestmark = pytest.mark.usefixtures("processes")
+pytestmark = [pytest.mark.ci, pytest.mark.usefixtures("processes")]
 
 
 @pytest.mark.parametrize(
