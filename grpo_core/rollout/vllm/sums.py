@@ -16,7 +16,7 @@ def _bits(tensor: Tensor) -> Tensor:
 
 
 def _sum_along(grid: Tensor, axis: int) -> Tensor:
-    """On a CPU one thread is faster: torch's wait for each other at every tensor, on cores that a server shares."""
+    """On a CPU this takes NumPy's single thread, since torch's threads are slow on cores that a server shares."""
     return torch.from_numpy(grid.numpy().sum(axis)) if grid.is_cpu else grid.sum(axis)
 
 
